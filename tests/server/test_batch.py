@@ -1,5 +1,6 @@
 """`turnout run-batch`: on the real app with an engine that echoes, and once in real processes."""
 
+import asyncio
 import errno
 import io
 import json
@@ -11,8 +12,10 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests.outputs.streams import grouped_events
 from tests.support.processes import descendants, environment
@@ -211,7 +214,7 @@ def test_a_job_resumes_from_any_byte_of_its_output(batch):
 def test_a_finished_job_loads_no_model(batch):
     assert batch.run(rows(3)) == 0
     finished = batch.output.read_bytes()
-    batch.input.write_text(json.dumps(rows(3)[::-1], indent=2))
+    batch.input.write_text(as_lines(rows(3)[::-1]).replace(": ", ":"))
     assert batch.run(None, "--max-num-seqs", 3) == 0
     assert (batch.output.read_bytes(), len(batch.seeds)) == (finished, 1)
     assert "3 of 3 rows answered (3 by earlier runs)" in batch.stderr
@@ -275,11 +278,53 @@ def test_edited_rows_run_again_and_their_earlier_answers_are_kept(batch):
     assert "answer no row" in batch.stderr
 
 
-def test_an_input_that_changes_during_the_job_stops_it(batch):
-    batch.on_request = lambda engine: not batch.input.write_text(as_lines(rows(3)[::-1]))
-    assert batch.run(rows(3), "--max-inflight", 1) == 1
-    assert "changed during the job, at or before line 3" in batch.stderr
-    batch.assert_complete(2)
+def test_the_input_may_be_edited_during_the_job(batch):
+    batch.on_request = lambda engine: not batch.input.write_text(as_lines([row("r2", "edited")]))
+    assert batch.run(rows(3), "--max-inflight", 1) == 0
+    batch.assert_complete(3)
+
+
+def test_an_output_that_is_replaced_stops_the_job_at_once(batch):
+    def save_as_an_editor_does(engine):
+        if len(batch.prompts) == 2:
+            shutil.copy(batch.output, batch.output.with_name("saved")).replace(batch.output)
+
+    batch.on_request = save_as_an_editor_does
+    assert batch.run(rows(9), "--max-inflight", 1) == 1
+    assert "moved, replaced or removed" in batch.stderr
+    assert len(batch.prompts) == 2
+    batch.assert_complete(1)
+
+
+def test_an_output_that_is_mounted_by_itself_resumes_and_loses_nothing(batch, monkeypatch):
+    def refuse_rename(*_):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    monkeypatch.setattr(Path, "replace", refuse_rename)
+    assert batch.run([row("r0") | dict(url=None), *rows(3)[1:]]) == 3
+    assert batch.run(rows(3)) == 0
+    assert batch.prompts == ["r0."]
+    batch.assert_complete(3)
+
+    finished = batch.output.read_bytes()
+    assert batch.run([row("other")]) == 1  # a copy beside the file would go with the container
+    assert "give another -o" in batch.stderr
+    assert batch.output.read_bytes() == finished
+
+
+def test_a_row_that_is_too_large_fails_under_its_own_name(batch):
+    assert batch.run([row("large", "x" * 2000), *rows(2)], "--max-body-bytes", 1024) == 3
+    (failure,) = (result for result in batch.results() if result["error"])
+    assert (failure["custom_id"], failure["response"]["status_code"]) == ("large", 413)
+
+
+def test_a_finished_job_still_joins_the_ranks_that_torchrun_started(batch, monkeypatch):
+    assert batch.run(rows(1)) == 0
+    variables = dict(RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert batch.run(None, "--tensor-parallel-size", 2) == 0
+    assert (len(batch.seeds), batch.prompts) == (2, [])
 
 
 @pytest.mark.parametrize(
@@ -441,6 +486,53 @@ def test_a_killed_job_resumes_and_gives_the_servers_replies(qwen, tmp_path):
     results.sort(key=lambda result: result["custom_id"])
     expected = [qwen.ask("/v1/completions", body)[1]["choices"] for body in bodies]
     assert [result["response"]["body"]["choices"] for result in results] == expected
+
+
+def test_a_mixed_job_returns_every_block(turnout, tiny, tmp_path, monkeypatch):
+    picture = tmp_path / "picture.png"
+    Image.new("RGB", (64, 64), "red").save(picture)
+
+    def chat(url):
+        content = [dict(type="image_url", image_url=dict(url=url))]
+        messages = [dict(role="user", content=content)]
+        return dict(url="/v1/chat/completions", body=dict(messages=messages, max_tokens=4))
+
+    kinds = [
+        chat(picture.as_uri()),
+        row("", "Hi", n=2, stop=list("aeiou"), max_tokens=20),  # a stop string aborts its request
+        dict(url="/v1/messages", body=dict(model="m", messages=HI, max_tokens=4)),
+        dict(url="/v1/responses", body=dict(input="Hi", max_output_tokens=16)),
+        chat((tmp_path / "absent.png").as_uri()),
+        row("", "Hi", structured_outputs=dict(regex="(")),
+    ]
+    source = tmp_path / "in.jsonl"
+    target = tmp_path / "out.jsonl"
+    source.write_text(as_lines(kind | dict(custom_id=i) for i, kind in enumerate(kinds * 4)))
+
+    steps = []
+    record_step = Metrics.record_step
+    run_rows = runner.BatchRunner.run
+
+    def record(metrics, stats, num_received):
+        steps.append(stats)
+        record_step(metrics, stats, num_received)
+
+    async def run_until_idle(batch_runner):
+        await run_rows(batch_runner)
+        async with asyncio.timeout(60):
+            while steps[-1].num_running or steps[-1].num_waiting:
+                await asyncio.sleep(0.01)
+
+    monkeypatch.setattr(Metrics, "record_step", record)
+    monkeypatch.setattr(runner.BatchRunner, "run", run_until_idle)
+    flags = [*SMALL_ENGINE_FLAGS.split(), "--allowed-local-media-path", tmp_path]
+    flags += ["--served-model-name", "m", "--max-num-queued-reqs", 12]
+    assert turnout("run-batch", tiny("qwen3_vl"), "-i", source, "-o", target, *flags)[0] == 3
+    results = [json.loads(line) for line in target.read_text().splitlines()]
+    statuses = sorted((r["custom_id"], r["response"]["status_code"]) for r in results)
+    assert statuses == list(enumerate([200, 200, 200, 200, 400, 400] * 4))
+    assert max(step.kv_cache_usage for step in steps) > 0
+    assert steps[-1].kv_cache_usage == 0
 
 
 def num_lines(path):

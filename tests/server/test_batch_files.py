@@ -3,12 +3,11 @@
 import codecs
 import gzip
 import json
-import random
+import sys
 import tracemalloc
 
 import pytest
 
-from turnout.server.batch import splitter
 from turnout.server.batch.input_file import open_input
 
 URL = "/v1/completions"
@@ -18,17 +17,16 @@ ROWS = [
     for index, text in enumerate(TEXTS)
 ]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
-INDENTED = [json.dumps(row, ensure_ascii=False, indent=2) for row in ROWS]  # eight lines each
 
 
 @pytest.fixture
 def read(tmp_path):
     """Returns the rows that can be sent, and by line the custom_id and problem of each other."""
 
-    def run(content, max_row_bytes=1 << 20):
+    def run(content):
         path = tmp_path / "in.jsonl"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        with open_input(path, max_row_bytes) as input_file:
+        with open_input(path) as input_file:
             invalid = input_file.invalid_rows()
             problems = {line: (error.custom_id, str(error)) for line, error in invalid}
             return list(input_file.pending_rows()), problems
@@ -44,12 +42,9 @@ def read(tmp_path):
         ("".join(f"\ufeff{line}\n" for line in LINES), [1, 2, 3]),
         ("\ufeff\n \t\n" + "  \n\r\n".join(LINES) + "\n\n", [3, 5, 7]),
         ("\n".join(map(json.dumps, ROWS)), [1, 2, 3]),
-        (json.dumps(ROWS), [1, 1, 1]),
-        ("[\n" + ",\n".join(LINES) + "\n]\n", [2, 3, 4]),
-        ("\ufeff" + json.dumps(ROWS, indent=2).replace("\n", "\r\n"), [2, 10, 18]),
-        ("\n".join(INDENTED), [1, 9, 17]),
+        ("\r".join(LINES) + "\r", [1, 2, 3]),
     ],
-    ids=["open", "windows", "joined", "blank", "ascii", "array", "rows", "indented", "jq"],
+    ids=["open", "windows", "joined", "blank", "ascii", "cr"],
 )
 def test_each_layout_gives_the_rows_of_a_clean_file(read, content, lines):
     clean_rows, _ = read("\n".join(LINES) + "\n")
@@ -60,26 +55,15 @@ def test_each_layout_gives_the_rows_of_a_clean_file(read, content, lines):
     assert [line for line, _ in rows] == lines
 
 
-def test_an_array_is_split_alike_wherever_its_blocks_end(read, monkeypatch):
-    rng = random.Random(0)
-    texts = ["".join(rng.choices("".join(TEXTS), k=rng.randrange(60))) for _ in range(40)]
-    rows = [dict(custom_id=i, url=URL, body=dict(prompt=text)) for i, text in enumerate(texts)]
-    for block_bytes in range(8, 200, 13):
-        monkeypatch.setattr(splitter, "_BLOCK_BYTES", block_bytes)
-        found, _ = read(json.dumps(rows, ensure_ascii=False, indent=1))
-        assert [json.loads(row.body)["prompt"] for _, row in found] == texts
-        assert [line for line, _ in found] == list(range(2, 2 + 7 * 40, 7))
-
-
 @pytest.mark.parametrize(
     ("line", "custom_id", "problem"),
     [
-        (LINES[1][:30], None, "not valid UTF-8 JSON: invalid control character at column 31"),
+        (LINES[1][:30], None, "not valid UTF-8 JSON: Unterminated string starting at column 24"),
         (LINES[0].replace("東京 🙂", "").encode("cp1252"), None, "not UTF-8 text"),
-        ("[" * 5000, None, "nested too deeply"),
-        ("9" * 5000, None, "a number is too long"),
+        ('{"a":' * 100_000, None, "nested too deeply"),
+        ("9" * 5000, None, "a number that is too long"),
         ('"text"', None, "must be a JSON object"),
-        ("x" * 200_000, None, "larger than 10,000 bytes (--max-body-bytes)"),
+        (dict(custom_id="row-0", url=None), None, "but the row has none"),
         (dict(custom_id=None), None, "has no custom_id"),
         (dict(custom_id=["a"]), None, "custom_id must be a string, not ['a']"),
         (dict(custom_id="row-0"), None, "the custom_id 'row-0' is already used on line 1"),
@@ -94,17 +78,19 @@ def test_a_bad_row_is_named_by_its_line_and_spares_the_others(read, line, custom
     if isinstance(line, dict):
         line = json.dumps(ROWS[1] | line)
     content = line.encode() if isinstance(line, str) else line
-    rows, problems = read(b"\n".join([LINES[0].encode(), content, LINES[2].encode()]), 10_000)
+    rows, problems = read(b"\n".join([LINES[0].encode(), content, LINES[2].encode()]))
     assert [(number, row.custom_id) for number, row in rows] == [(1, "row-0"), (3, "row-2")]
     assert list(problems) == [2]
     assert problems[2][0] == custom_id
     assert problem in problems[2][1]
 
 
-def test_a_fault_in_indented_json_is_named_by_its_line(read):
-    content = "\n".join(INDENTED).replace('"row-1",', '"row-1"')
-    with pytest.raises(ValueError, match=r"in.jsonl, line 9: .* ',' delimiter on line 11"):
-        read(content)
+def test_a_row_near_the_limit_on_recursion_spares_the_others(read):
+    depths = range(sys.getrecursionlimit() - 200, sys.getrecursionlimit())
+    template = '{"custom_id": %d, "url": "/v1/completions", "body": {"a": %s}}\n'
+    rows, problems = read("".join(template % (n, "[" * n + "]" * n) for n in depths))
+    assert len(rows) + len(problems) == len(depths)
+    assert set(problems.values()) <= {(None, "the row is nested too deeply")}
 
 
 @pytest.mark.parametrize(
@@ -112,7 +98,8 @@ def test_a_fault_in_indented_json_is_named_by_its_line(read):
     [
         (b"", "has no rows"),
         (codecs.BOM_UTF8 + b"\r\n", "has no rows"),
-        (b"[]", "has no rows"),
+        (json.dumps(ROWS).encode(), "line 1: a row must be an object on one line; `jq -c '.[]'`"),
+        (json.dumps(ROWS[0], indent=2).encode(), "line 1: a row must be on one line, as `jq -c .`"),
         ("\r\n".join(LINES).encode("utf-16"), "line 1: the row is not UTF-8 text"),
         (json.dumps(ROWS[0]).encode("utf-16-le"), "line 1: the row is not valid UTF-8 JSON"),
         (gzip.compress(LINES[0].encode(), mtime=0), "line 1: the row is not UTF-8 text"),
@@ -121,7 +108,7 @@ def test_a_fault_in_indented_json_is_named_by_its_line(read):
         (dict(url="/v1/chat/completions", body={}), "line 1: messages"),
         (dict(body=dict(prompt="Hi", model="gpt-4o")), "'gpt-4o'; --served-model-name can give"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_an_unusable_file_is_refused_before_the_model_loads(turnout, tmp_path, content, message):
     if isinstance(content, dict):
@@ -135,15 +122,14 @@ def test_an_unusable_file_is_refused_before_the_model_loads(turnout, tmp_path, c
     assert list(tmp_path.iterdir()) == [source]
 
 
-@pytest.mark.parametrize("separator", ["\n", ","], ids=["lines", "array"])
-def test_memory_does_not_grow_with_the_file(tmp_path, separator):
+def test_memory_does_not_grow_with_the_file(tmp_path):
     rows = (ROWS[0] | dict(custom_id=f"{index:01000}") for index in range(3000))
-    content = separator.join(map(json.dumps, rows))
-    path = tmp_path / "in.json"
-    path.write_text(content if separator == "\n" else f"[{content}]")
+    content = "\n".join(map(json.dumps, rows))
+    path = tmp_path / "in.jsonl"
+    path.write_text(content)
     tracemalloc.start()
     try:
-        with open_input(path, 1 << 25) as input_file:
+        with open_input(path) as input_file:
             assert sum(1 for _ in input_file.pending_rows()) == 3000
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:

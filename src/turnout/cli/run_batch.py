@@ -59,9 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"rows that run or wait (default: {_MIN_INFLIGHT}, or twice --max-num-seqs if more)",
     )
-    parser.add_argument(
-        "--output-tmp-dir", metavar="FOLDER", help="where a piped input is copied to"
-    )
+    parser.add_argument("--output-tmp-dir", metavar="FOLDER", help="where the input is copied to")
     parser.add_argument(
         "--media-timeout",
         type=float,

@@ -10,6 +10,7 @@ from pathlib import Path
 import uvloop
 
 from turnout.config.engine import EngineConfig
+from turnout.distributed.rank_info import find_rank_info
 from turnout.distributed.worker_process import run_worker_unless_driver
 from turnout.output_files import OutputFile, model_files
 from turnout.process.limits import allow_connections
@@ -37,7 +38,7 @@ class BatchConfig:
     input_path: Path
     output_path: Path
     max_inflight: int
-    temp_dir: str | None = None  # for the copy of a piped input
+    temp_dir: str | None = None  # for the copy of the input
     other_inputs: tuple[Path, ...] = ()  # which the output must not replace either
 
 
@@ -47,9 +48,7 @@ def run_batch(engine_config: EngineConfig, config: ServerConfig, batch: BatchCon
     inputs = [batch.input_path, *batch.other_inputs, *model_files(engine_config.model)]
     OutputFile(batch.output_path, inputs, append=True).check()
     with ExitStack() as stack:
-        input_file = stack.enter_context(
-            open_input(batch.input_path, config.max_body_bytes, batch.temp_dir)
-        )
+        input_file = stack.enter_context(open_input(batch.input_path, batch.temp_dir))
         _check_some_row_can_run(input_file, config)
         digest = model_digest(engine_config, config)
         output = stack.enter_context(open_output(batch.output_path, digest))
@@ -59,7 +58,9 @@ def run_batch(engine_config: EngineConfig, config: ServerConfig, batch: BatchCon
             print_status(f"{output.path} already has the answers to {counts}")
 
         service = None
-        if any(input_file.pending_rows()):
+        # Ranks that torchrun has started wait for this one, even if it has nothing to do.
+        ranks_wait = find_rank_info(engine_config.tensor_parallel_size).under_torchrun
+        if ranks_wait or any(input_file.pending_rows()):
             allow_connections(batch.max_inflight)  # each row may be downloading its media
             # With the first run's seed, rows that repeat a prompt would repeat its samples too.
             seed = engine_config.seed + (input_file.num_answered << 32)
@@ -79,7 +80,7 @@ class _Job:
         self._report = Report(input_file.num_rows, input_file.num_answered)
 
     def run(self, service: Service | None) -> int:
-        """Returns the exit status. There is no `service` if no row is left that can be sent."""
+        """Returns the exit status. `service` may be None if no row is left to send."""
         with self._summary_at_end(), quiet_request_log():
             for line, problem in self._input_file.invalid_rows():
                 self._record(Result.of_invalid_row(line, problem))

@@ -3,12 +3,14 @@
 Whenever the process is killed, the file holds whole results and at most the start of another.
 """
 
+import errno
 import fcntl
 import io
 import logging
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -18,11 +20,11 @@ from turnout.output_files import is_stream, keep_copy, write_error
 from turnout.server.batch.input_file import InputFile
 from turnout.server.batch.results import EarlierResult, Result, is_cut_short
 from turnout.server.batch.rows import short_digest
-from turnout.server.batch.splitter import split_lines
 
 STDOUT = Path("/dev/stdout")
 
-_MAX_RESULT_BYTES = 1 << 30
+# How a rename fails for a file that is mounted by itself, or whose folder is read-only.
+_CANNOT_REPLACE = (errno.EBUSY, errno.EACCES, errno.EPERM, errno.EROFS)
 logger = logging.getLogger(__name__)
 
 
@@ -77,21 +79,19 @@ class ResultFile(ResultStream):
     def find_answers(self, input_file: InputFile) -> None:
         num_other_lines = 0
         first_other_line = 0
-        with open(self._file.fileno(), "rb", closefd=False) as reader:
-            for raw_line in split_lines(reader, _MAX_RESULT_BYTES):
-                content = raw_line.content or b"\n"
-                result = EarlierResult.parse(content)
-                is_replaceable = result.custom_id is None if result else is_cut_short(content)
-                if is_replaceable:
-                    continue
-                if result and self._answers_pending_row(result, input_file):
-                    assert result.custom_id is not None
-                    input_file.mark_answered(result.custom_id, raw_line)
-                    self._answer_bytes += raw_line.size
-                    self._answers_end = raw_line.offset + raw_line.size
-                else:
-                    num_other_lines += 1
-                    first_other_line = first_other_line or raw_line.line
+        for line, offset, content in self._read_lines():
+            result = EarlierResult.parse(content)
+            is_replaceable = result.custom_id is None if result else is_cut_short(content)
+            if is_replaceable:
+                continue
+            if result and self._answers_pending_row(result, input_file):
+                assert result.custom_id is not None
+                input_file.mark_answered(result.custom_id, offset, len(content))
+                self._answer_bytes += len(content)
+                self._answers_end = offset + len(content)
+            else:
+                num_other_lines += 1
+                first_other_line = first_other_line or line
         self._has_other_lines = num_other_lines > 0
         if self._has_other_lines:
             logger.warning(
@@ -104,13 +104,14 @@ class ResultFile(ResultStream):
             )
 
     def prepare(self, input_file: InputFile) -> None:
+        self._check_not_replaced()
         with self._naming_errors():
             if self._has_other_lines:
-                keep_copy(self.path.resolve())
-            if self._answer_bytes == self._answers_end:  # nothing else stands between them
+                self._move_other_lines(input_file)
+            elif self._answer_bytes == self._answers_end:  # nothing else stands between them
                 self._file.truncate(self._answers_end)
             else:
-                self._replace_with(input_file.answer_spans())
+                self._remove_failures(input_file)
             size = self._file.seek(0, os.SEEK_END)
             if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
                 self._append(b"\n")
@@ -118,12 +119,26 @@ class ResultFile(ResultStream):
     def write(self, result: Result) -> None:
         with self._naming_errors():
             self._append(result.encode(self._model_digest))
+        self._check_not_replaced()
 
     def sync(self) -> None:
         with self._naming_errors():
             os.fsync(self._file.fileno())
+        self._check_not_replaced()
+
+    def _check_not_replaced(self) -> None:
+        """Stops a job whose results would go to a file that no one can open, as after an edit."""
         if not _is_same_file(self._file, self.path):
             raise ValueError(f"{self.path} was moved, replaced or removed during the job")
+
+    def _read_lines(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yields the number, the offset and the bytes of each line that is not blank."""
+        with open(self._file.fileno(), "rb", closefd=False) as reader:
+            offset = reader.seek(0)
+            for number, content in enumerate(reader, start=1):
+                if content.strip():
+                    yield number, offset, content
+                offset += len(content)
 
     def _answers_pending_row(self, result: EarlierResult, input_file: InputFile) -> bool:
         """Returns whether an answer still holds. One by another model is refused."""
@@ -149,23 +164,59 @@ class ResultFile(ResultStream):
                 self._file.truncate(size)
             raise
 
-    def _replace_with(self, spans: Iterator[tuple[int, int]]) -> None:
-        """Replaces the file, in one step, by a new one that has only these spans of it."""
+    def _move_other_lines(self, input_file: InputFile) -> None:
+        """Keeps the whole file under a numbered name, and leaves only the answers in this one.
+
+        It never writes in place: beside a mounted file, the copy would go with the container.
+        """
+        try:
+            keep_copy(self.path.resolve())
+            self._replace_with_answers(input_file)
+        except OSError as error:
+            raise ValueError(
+                f"cannot move those lines out of {self.path}: {error.strerror}; give another -o"
+            ) from error
+
+    def _remove_failures(self, input_file: InputFile) -> None:
+        """Leaves only the answers in the file, in one step if it can be renamed."""
+        try:
+            self._replace_with_answers(input_file)
+        except OSError as error:
+            if error.errno not in _CANNOT_REPLACE:
+                raise
+            # A kill from here on leaves the first answers, and the other rows run again.
+            with tempfile.TemporaryFile() as answers:
+                self._copy_answers(input_file, answers)
+                self._file.truncate(0)
+                answers.seek(0)
+                for line in answers:
+                    self._append(line)
+
+    def _replace_with_answers(self, input_file: InputFile) -> None:
+        """Renames a new file, which has only the answers, over this one."""
         target = self.path.resolve()
         # The name is always the same, so that what a killed run left there is cleared away.
         temporary = target.with_name(f".turnout-{short_digest(os.fsencode(target.name))}")
         temporary.unlink(missing_ok=True)
-        with closing(self._file) as earlier:
-            self._file = _open_locked(temporary)
-            try:
-                with suppress(OSError):
-                    shutil.copymode(target, temporary)
-                for offset, size in spans:
-                    self._append(os.pread(earlier.fileno(), size, offset))
-                os.fsync(self._file.fileno())
-                temporary.replace(target)
-            finally:
-                temporary.unlink(missing_ok=True)
+        replacement = _open_locked(temporary)
+        try:
+            with suppress(OSError):
+                shutil.copymode(target, temporary)
+            with open(replacement.fileno(), "ab", closefd=False) as writer:
+                self._copy_answers(input_file, writer)
+            os.fsync(replacement.fileno())
+            temporary.replace(target)
+        except BaseException:
+            replacement.close()
+            temporary.unlink(missing_ok=True)
+            raise
+        self._file.close()
+        self._file = replacement
+
+    def _copy_answers(self, input_file: InputFile, destination: IO[bytes]) -> None:
+        for offset, size in input_file.answer_spans():
+            destination.write(os.pread(self._file.fileno(), size, offset))
+        destination.flush()
 
 
 @contextmanager

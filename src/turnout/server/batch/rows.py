@@ -5,7 +5,6 @@ import json
 from typing import Any, NamedTuple
 
 from turnout.server.anthropic.protocol import MessagesRequest
-from turnout.server.batch.splitter import json_problem
 from turnout.server.openai.protocol import ChatCompletionRequest, CompletionRequest
 from turnout.server.responses.protocol import ResponsesRequest
 from turnout.server.schema import Json, ModelRequest
@@ -44,26 +43,12 @@ class Row(NamedTuple):
         return short_digest(json.dumps([self.custom_id, self.url]).encode() + self.body)
 
 
-def parse_row(content: bytes) -> Row:
-    """Returns the row in these bytes, or raises RowError. Its route checks the body later."""
-    fields = _parse_object(content)
-    custom_id = fields.get("custom_id")
-    if custom_id is None:
-        raise RowError("the row has no custom_id; a row has a custom_id, a url and a body")
-    if not is_custom_id(custom_id):
-        raise RowError(f"custom_id must be a string, not {short_repr(custom_id)}")
-    method = fields.get("method") or "POST"
-    if str(method).upper() != "POST":
-        raise RowError(f"method must be POST, not {short_repr(method)}", custom_id)
-    url = fields.get("url")
-    if not isinstance(url, str) or url not in ROUTES:
-        found = "but the row has none" if url is None else f"not {short_repr(url)}"
-        raise RowError(f"url must be {listed(ROUTES, 'or')}, {found}", custom_id)
-    body = fields.get("body")
-    if not isinstance(body, dict):
-        raise RowError("body must be a JSON object", custom_id)
-    whole_body = {name: value for name, value in body.items() if name not in _STREAM_FIELDS}
-    return Row(custom_id, url, compact_json(whole_body))
+def parse_row(text: str) -> Row:
+    """Returns the row on a line, or raises RowError. Its route checks the body later."""
+    try:
+        return _to_row(_parse_object(text))
+    except RecursionError:
+        raise RowError("the row is nested too deeply") from None
 
 
 def is_custom_id(value: object) -> bool:
@@ -82,15 +67,41 @@ def short_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:24]
 
 
-def _parse_object(content: bytes) -> Json:
+def _parse_object(text: str) -> Json:
+    if text == "{":
+        raise RowError("a row must be on one line, as `jq -c .` prints it")
+    if text.startswith("["):
+        raise RowError("a row must be an object on one line; `jq -c '.[]'` unpacks an array")
     try:
-        # Files that were joined with `cat` may have a byte-order mark on any line.
-        value = json.loads(content.decode("utf-8-sig"))
-    except UnicodeDecodeError:
+        text.encode()
+        value = json.loads(text)
+    except UnicodeEncodeError:
         raise RowError("the row is not UTF-8 text; save the file as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        where = f" at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else ""
-        raise RowError(f"the row is not valid UTF-8 JSON: {json_problem(error)}{where}") from None
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise RowError(f"the row is not valid UTF-8 JSON: {cause}") from None
+    except ValueError:
+        raise RowError("the row has a number that is too long") from None
     if not isinstance(value, dict):
         raise RowError("the row must be a JSON object, with a custom_id, a url and a body")
     return value
+
+
+def _to_row(fields: Json) -> Row:
+    custom_id = fields.get("custom_id")
+    if custom_id is None:
+        raise RowError("the row has no custom_id; a row has a custom_id, a url and a body")
+    if not is_custom_id(custom_id):
+        raise RowError(f"custom_id must be a string, not {short_repr(custom_id)}")
+    method = fields.get("method") or "POST"
+    if str(method).upper() != "POST":
+        raise RowError(f"method must be POST, not {short_repr(method)}", custom_id)
+    url = fields.get("url")
+    if not isinstance(url, str) or url not in ROUTES:
+        found = "but the row has none" if url is None else f"not {short_repr(url)}"
+        raise RowError(f"url must be {listed(ROUTES, 'or')}, {found}", custom_id)
+    body = fields.get("body")
+    if not isinstance(body, dict):
+        raise RowError("body must be a JSON object", custom_id)
+    whole_body = {name: value for name, value in body.items() if name not in _STREAM_FIELDS}
+    return Row(custom_id, url, compact_json(whole_body))
