@@ -262,8 +262,12 @@ def _log_failed_completions(requests: list[OfflineRequest], outputs: list[Reques
     )
     if not num_failed:
         return
-    has_grammar = any(request.params.structured_outputs for request in requests)
-    cause = f"a grammar failed or {NOT_FINITE}" if has_grammar else NOT_FINITE
+    causes = []
+    if any(request.params.bad_words for request in requests):
+        causes.append("bad_words left no token to choose")
+    if any(request.params.structured_outputs for request in requests):
+        causes.append("a grammar failed")
+    cause = " or ".join([*causes, NOT_FINITE])
     logger.error(
         '%d completion(s) ended with the finish_reason "error", because %s', num_failed, cause
     )

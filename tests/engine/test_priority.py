@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.fake_runner import FakeEngine, ScriptedMaskThreads, alone
 from turnout.engine.kv_cache.snapshots import SnapshotPolicy
+from turnout.engine.waiting_queue import OVERTAKES_PER_PROMOTION
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,22 @@ def test_a_paused_sequence_gives_up_its_blocks_first_unless_it_is_more_urgent(
     assert (paused.stats.num_preemptions, other.stats.num_preemptions) == (is_victim, not is_victim)
 
 
+def test_a_steady_stream_of_ever_more_urgent_requests_starves_nobody():
+    """The patient ones need most of the cache, so they would also be preempted again and again."""
+    engine = FakeEngine(16, block_size=1, max_num_batched_tokens=4, max_length=16)
+    patient = [engine.add([token] * 8, max_tokens=6, priority=token) for token in (3, 2)]
+    num_urgent = 0
+    while not all(seq.is_finished for seq in patient):
+        while len(engine.scheduler.waiting) < 8:
+            num_urgent += 1
+            engine.add([10 + num_urgent], max_tokens=5, priority=-num_urgent)
+        assert num_urgent < 5 * OVERTAKES_PER_PROMOTION
+        engine.run(max_steps=1)
+    assert num_urgent > OVERTAKES_PER_PROMOTION
+    assert patient[0].stats.last_token_ts < patient[1].stats.first_token_ts
+    assert [seq.stats.num_preemptions for seq in patient] == [0, 0]
+
+
 def test_an_urgent_prefill_does_not_stall_the_other_streams():
     engine = FakeEngine(100, max_num_batched_tokens=8, overlap=False)
     streams = [engine.add([token], max_tokens=50, priority=1) for token in (2, 3)]
@@ -63,10 +80,15 @@ def test_an_urgent_prefill_does_not_stall_the_other_streams():
 
 
 @pytest.mark.parametrize("num_state_slots", [0, 6], ids=["attention", "hybrid"])
-def test_any_arrivals_get_their_own_replies_and_return_their_blocks(num_state_slots):
+def test_any_arrivals_get_their_own_replies_and_return_their_blocks(num_state_slots, monkeypatch):
+    """Some sequences have masks that are late, and the oldest is promoted often."""
+    monkeypatch.setattr("turnout.engine.waiting_queue.OVERTAKES_PER_PROMOTION", 3)
+    monkeypatch.setattr("turnout.engine.core.MaskThreads", lambda: ScriptedMaskThreads(delays))
     num_preemptions = 0
     for seed in range(40):
         rng = random.Random(seed)
+        delays = rng.choices([0, 0, 1, 5], k=40)
+        monkeypatch.setattr("turnout.engine.scheduler.LONG_PAUSE_SECONDS", rng.choice([0, 1e9]))
         engine = FakeEngine(
             20,
             block_size=2,
@@ -80,7 +102,9 @@ def test_any_arrivals_get_their_own_replies_and_return_their_blocks(num_state_sl
         seqs = []
         for _ in range(8):
             prompt = [1] * rng.randint(1, 12) + rng.choices([0, 1], k=rng.randint(0, 6))
-            seqs.append(engine.add(prompt, 10, priority=rng.randint(-2, 2), n=rng.randint(1, 2)))
+            grammar = rng.choice([None, lambda: lambda output: None])
+            priority = rng.randint(-2, 2)
+            seqs.append(engine.add(prompt, 10, grammar, priority, n=rng.randint(1, 2)))
             engine.run(max_steps=rng.randint(0, 4))
         engine.run(max_steps=3000)
         assert [engine.output(seq) for seq in seqs] == [

@@ -5,6 +5,7 @@ The engines overlap their steps and capture graphs, on the GPU if there is one.
 
 import itertools
 import json
+import random
 import re
 import time
 
@@ -127,18 +128,28 @@ def test_bad_words_affect_no_other_request(llm):
     assert [each.outputs[0].token_ids for each in llm.generate(["Hi"] * 3, params)] == alone
 
 
-def test_a_grammar_avoids_bad_words_where_it_can(llm):
+def test_a_grammar_avoids_bad_words(llm):
     constraint = StructuredOutputsParams(regex="x[ab]{20}")
-    params = SamplingParams(max_tokens=30, structured_outputs=constraint, bad_words=["x", "aa"])
+    params = SamplingParams(max_tokens=30, structured_outputs=constraint, bad_words=["aa"])
     text = first(llm.generate("Hi", params)).text
     assert re.fullmatch("x[ab]{20}", text)
     assert "aa" not in text
 
 
-def test_bad_words_give_way_to_min_tokens(llm):
-    params = SamplingParams(allowed_token_ids=[ord("a"), EOS], bad_words=["aa"], min_tokens=3)
-    completion = first(llm.generate("Hi", params))
-    assert (completion.text, completion.finish_reason) == ("aaa", "stop")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        dict(allowed_token_ids=[ord("a"), EOS], min_tokens=3),
+        dict(structured_outputs=StructuredOutputsParams(choice=["aaa"])),
+    ],
+    ids=["min_tokens", "grammar"],
+)
+def test_a_completion_fails_rather_than_write_a_bad_word(llm, fields, caplog):
+    failed, other = llm.generate(["Hi"] * 2, [SamplingParams(bad_words=["aa"], **fields), greedy()])
+    assert (failed.outputs[0].text, failed.outputs[0].finish_reason) == ("a", "error")
+    assert not failed.metrics.is_corrupted
+    assert "bad_words left no token" in caplog.text
+    assert other.outputs[0].token_ids == first(llm.generate("Hi", greedy())).token_ids
 
 
 @pytest.mark.pypi
@@ -361,6 +372,46 @@ def test_metrics_show_the_stages_of_requests_in_the_order_of_their_priority(llm)
 def test_metrics_count_the_tokens_up_to_a_stop_string(llm):
     (output,) = llm.generate("Hi", SamplingParams(allowed_token_ids=[ord("a")], stop="aaa"))
     assert output.metrics.num_generation_tokens == len(output.outputs[0].token_ids) == 3
+
+
+# All of them together.
+
+
+def random_params(rng, think_end):
+    """Returns a seeded request that writes letters, with any of the other options."""
+    words = ["".join(rng.choices("abc", k=rng.randint(2, 3))) for _ in range(3)]
+    options = dict(
+        n=2,
+        bad_words=words,
+        thinking_token_budget=rng.randint(0, 6),
+        logprob_token_ids=rng.sample(range(256), 3),
+        structured_outputs=StructuredOutputsParams(regex="[a-d]{30}"),
+    )
+    chosen = {name: value for name, value in options.items() if rng.random() < 0.6}
+    bias = dict.fromkeys(b"abcd", 30) | {think_end: -30}
+    return SamplingParams(seed=rng.randrange(99), max_tokens=16, logit_bias=bias, **chosen)
+
+
+def test_any_mix_of_options_is_kept_to_and_gives_the_replies_of_each_alone(model, monkeypatch):
+    rng = random.Random(0)
+    all_params = [random_params(rng, model.ending[0]) for _ in range(8)]
+    alone = [model.llm.generate(model.thinking, params)[0] for params in all_params]
+    victims = preempt_each_once(model.llm, monkeypatch)
+    priorities = [rng.randint(-1, 1) for _ in all_params]
+    outputs = model.llm.generate([model.thinking] * 8, all_params, priority=priorities)
+    assert victims
+
+    for params, output, expected in zip(all_params, outputs, alone, strict=True):
+        for completion, twin in zip(output.outputs, expected.outputs, strict=True):
+            assert (completion.token_ids, completion.finish_reason) == (twin.token_ids, "length")
+            assert not any(word in completion.text for word in params.bad_words)
+            for token_id in params.logprob_token_ids or ():
+                assert all(token_id in entries for entries in completion.logprobs)
+            is_all_answer = params.structured_outputs and not model.is_harmony
+            if params.thinking_token_budget is not None and not is_all_answer:
+                end = completion.token_ids.index(model.ending[0])
+                assert end == max(params.thinking_token_budget - 1, 0)
+    assert_drained(model.llm)
 
 
 # Bad input.

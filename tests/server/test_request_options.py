@@ -5,8 +5,11 @@ import json
 import pytest
 
 from tests.support.engines import greedy
+from tests.support.scripted_engine import served_model
 from tests.support.scripted_model import WEATHER
 from tests.support.servers import eventually
+from turnout.outputs.parse_options import ParseOptions
+from turnout.prompts.prompt import Prompt
 
 LETTERS = list(b"abcdefgh")
 
@@ -19,6 +22,12 @@ def test_bad_words_give_the_offline_reply(server, llm):
     choices = server.complete(["Hi", "Hi"], extra_body=fields).choices
     assert [choice.text for choice in choices] == [expected.outputs[0].text] * 2
     assert not any(word in choices[0].text for word in fields["bad_words"])
+
+
+def test_bad_words_that_leave_no_token_fail_the_request_by_name(server):
+    body = dict(prompt="Hi", allowed_token_ids=[ord("a")], bad_words=["aa"])
+    status, answer = server.ask("/v1/completions", body)
+    assert (status, answer["error"]["param"]) == (422, "bad_words")
 
 
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
@@ -55,13 +64,23 @@ def test_logprob_token_ids_replace_the_likeliest_tokens(server, llm):
 
 def test_an_urgent_request_passes_those_that_wait(server):
     """The first request has sixteen times as many completions as can run at once."""
-    body = dict(prompt="Hi", n=128, max_tokens=150, ignore_eos=True)
+    body = dict(prompt="Hi", n=128, max_tokens=150, ignore_eos=True, priority=1)
     with server.open(body):
         eventually(lambda: server.load()[0])
-        server.complete(max_tokens=1, extra_body=dict(priority=-1))
+        server.complete(max_tokens=1)
         _, num_waiting = server.load()
         assert num_waiting > 0
     server.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("keys", "policy", "urgent"), [("a", "auto", -1), ("ab", "auto", 0), ("ab", "priority", -1)]
+)
+def test_one_key_goes_ahead_of_another_only_if_the_policy_says_so(tiny, keys, policy, urgent):
+    model = served_model(tiny("qwen3"), scheduling_policy=policy, api_key=list(keys))
+    for asked, granted in [(-1, urgent), (1, 1)]:
+        (request,) = model.make_requests([Prompt([1])], greedy(), ParseOptions(), priority=asked)
+        assert request.priority == granted
 
 
 def test_a_response_of_one_completion_has_its_timings(gpt_oss):

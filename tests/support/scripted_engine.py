@@ -109,13 +109,14 @@ class ScriptedServer:
         return self.metrics.registry.get_sample_value(f"vllm:{name}", labels)
 
 
-def served_model(folder, **settings):
+def served_model(folder, scheduling_policy="auto", **settings):
     """Returns the `ServedModel` of a checkpoint, under the name "m"."""
     config = EngineConfig.from_arguments(folder, trial=False, kv_cache_memory_bytes=8 << 20)
     llm_engine = LLMEngine(config)
     ready = ipc.Ready(
         llm_engine.prompts, llm_engine.validator, sampling_defaults={}, plan={}, host_memory=1 << 30
     )
+    ready = ready._replace(scheduling_policy=scheduling_policy)
     return ServedModel(ServerConfig(served_model_name=["m"], **settings), ready)
 
 

@@ -167,10 +167,11 @@ class EngineConfig:
         True, "reuse the KV cache of a prompt's start", group=ENGINE
     )
     scheduling_policy: str = setting(
-        "priority",
-        "fcfs ignores the priority of requests",
+        "auto",
+        "fcfs ignores the priority of requests; auto honours it, but not below 0 on a server with "
+        "several API keys",
         group=ENGINE,
-        choices=("priority", "fcfs"),
+        choices=("auto", "priority", "fcfs"),
     )
     enforce_eager: bool = setting(False, "do not capture graphs", group=ENGINE)
     async_scheduling: bool | None = setting(

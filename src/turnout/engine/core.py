@@ -210,7 +210,7 @@ class EngineCore:
         event = _new_event(seq)
         if token_id == NO_TOKEN:
             event.finish_reason = "error"
-            seq.stats.is_corrupted = not seq.has_grammar
+            seq.stats.is_corrupted = not (seq.has_grammar or params.bad_words)
             self._finish(seq)
             return event
 

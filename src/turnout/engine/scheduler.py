@@ -40,9 +40,7 @@ class Scheduler:
     while the device still runs the one before.
     """
 
-    def __init__(
-        self, kv_cache: KVCacheManager, max_num_seqs: int, policy: str = "priority"
-    ) -> None:
+    def __init__(self, kv_cache: KVCacheManager, max_num_seqs: int, policy: str = "auto") -> None:
         """The `policy` "fcfs" gives every sequence the same priority."""
         self._policy = policy
         self.kv_cache = kv_cache
@@ -192,12 +190,12 @@ class Scheduler:
         self.running = still_running
 
     def _admit(self, seq: Sequence) -> bool:
-        """Moves a waiting sequence to the running ones, and returns whether there was room."""
+        """Moves the next waiting sequence to the running ones. Returns whether there was room."""
         # A spare block for each running sequence keeps the new one from being preempted at once.
         fits = self.kv_cache.admit(seq, num_spare_blocks=len(self.running))
         if not fits:
             return False
-        self.waiting.discard(seq)
+        self.waiting.advance()
         bisect.insort(self.running, seq, key=_priority_of)
         seq.assign_req_index(self._free_req_indices.pop())
         if seq.num_cached_tokens is None:

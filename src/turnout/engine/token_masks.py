@@ -37,15 +37,17 @@ class BannedWords:
         """Returns a new mask of the tokens that complete no word after these."""
         bits = self._never_banned.copy()
         for length in self._prefix_lengths:
-            bitmask.forbid(bits, self._banned_after.get(tuple(token_ids[-length:]), []))
+            banned = self._banned_after.get(tuple(token_ids[-length:]))
+            if banned:
+                bitmask.forbid(bits, banned)
         return bits
 
 
 class MaskFnBuilder:
     """Makes the mask functions of one model's sequences.
 
-    A grammar and `min_tokens` always hold. Forced tokens and bans give way to them, so that they
-    never leave a sequence with no token to choose.
+    Forced tokens wait until a grammar and `min_tokens` allow them. The model's own bans give way
+    where the request allows no other token. If the request itself allows none, the mask is empty.
     """
 
     def __init__(self, banned: BannedTokens, vocab_size: int) -> None:
@@ -74,6 +76,7 @@ class MaskFnBuilder:
 
         # These are made at first use, so that a waiting request holds no mask.
         allowed = cache(lambda: self._mask_of(allowed_token_ids or ()))
+        without_stops = cache(lambda: ~self._mask_of(stop_token_ids))
         banned_words = cache(lambda: BannedWords(bad_words, self._vocab_size))
 
         def make_mask_fn() -> MaskFn:
@@ -83,8 +86,7 @@ class MaskFnBuilder:
             def mask_fn(output_token_ids: list[int]) -> Bitmask:
                 mask = grammar_fn(output_token_ids) if grammar_fn else self.all_tokens
                 if len(output_token_ids) < params.min_tokens:
-                    mask = mask.copy()
-                    bitmask.forbid(mask, stop_token_ids)
+                    mask = mask & without_stops()
                 forced_token_ids = forced_fn(output_token_ids) if forced_fn else ()
                 if forced_token_ids:
                     forced = mask & self._mask_of(forced_token_ids)
@@ -93,7 +95,7 @@ class MaskFnBuilder:
                 if allowed_token_ids:
                     mask = mask & allowed()
                 if bad_words:
-                    mask = _narrow(mask, banned_words().mask_after(output_token_ids))
+                    mask = mask & banned_words().mask_after(output_token_ids)
                 if self._has_bans:
                     mask = _narrow(mask, self._unbanned(prompt_token_ids, output_token_ids))
                 return mask

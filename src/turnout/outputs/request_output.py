@@ -30,7 +30,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     # For each token: its own entry first, then those of the likeliest tokens at its position.
     logprobs: list[dict[int, Logprob]] | None
-    # "stop", "length", or "error" if the logits were not finite or a grammar failed.
+    # "stop", "length", or "error" if no token could be chosen, as when the logits are not finite.
     finish_reason: str | None = None
     stop_reason: int | str | None = None  # the stop token or stop string; None at end-of-sequence
     reasoning: str | None = None

@@ -109,6 +109,7 @@ class EngineServer:
             plan=setup_as_json(llm_engine.setup),
             host_memory=host_memory().total,
             prefix_block_size=config.block_size if config.enable_prefix_caching else None,
+            scheduling_policy=config.scheduling_policy,
         )
         self._channel.send(ready)
         # This holds the GIL, so it must precede the first step. The HTTP process loads its

@@ -82,6 +82,7 @@ class Ready(NamedTuple):
     plan: dict[str, Any]
     host_memory: int  # bytes
     prefix_block_size: int | None = None  # in tokens, or None if prefixes are not cached
+    scheduling_policy: str = "auto"
 
 
 class StepOutput(NamedTuple):

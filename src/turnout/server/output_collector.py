@@ -118,6 +118,12 @@ class OutputCollector:
 
 def _no_token_error(request: EngineRequest) -> ApiError:
     """Returns the error for a completion whose next token could not be sampled."""
+    if request.params.bad_words:
+        message = (
+            "no token could be chosen: bad_words bans all that the request otherwise allows, a "
+            "constraint has failed, or the logits are not finite"
+        )
+        return ApiError(422, message, param="bad_words")
     if request.grammar is None:
         return ApiError(500, NOT_FINITE)
     return ApiError(

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from turnout.config.sampling import SamplingParams
+from turnout.config.sampling import MIN_PRIORITY, SamplingParams
 from turnout.engine.reply_rules import describe_rules, encode_bad_words
 from turnout.outputs.parse_options import ParseOptions
 from turnout.outputs.parsers import detect_reply_format
@@ -38,6 +38,9 @@ class ServedModel:
         self.validator = ready.validator
         # What clients are told. It is below the engine's setting if the KV cache holds less.
         self.max_model_len = ready.validator.context_length.cache_length
+        # By default, one key's requests cannot go ahead of another key's.
+        protects_keys = ready.scheduling_policy == "auto" and len(set(config.api_key)) > 1
+        self._min_priority = 0 if protects_keys else MIN_PRIORITY
 
         self.tokenizer = ready.prompts.tokenizer
         backend = self.tokenizer.backend
@@ -107,6 +110,7 @@ class ServedModel:
         requests: list[EngineRequest] = []
         grammar = None
         bad_words = encode_bad_words(self.reply_format, params)
+        priority = max(priority, self._min_priority)
         for unsalted in prompts:
             prompt = unsalted.salted(cache_salt) if cache_salt else unsalted
             prompt_params = params
