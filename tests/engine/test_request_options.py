@@ -26,8 +26,10 @@ from turnout import SamplingParams, StructuredOutputsParams
 from turnout.config import ReasoningConfig
 from turnout.config.engine import EngineConfig
 from turnout.engine.reply_rules import describe_rules
+from turnout.engine.token_masks import BannedWords
 from turnout.llm_engine import LLMEngine
 from turnout.outputs.parse_options import ParseOptions, Tool
+from turnout.structured_output import bitmask
 
 CHATML = "<|im_start|>user\nWhy <think>?<|im_end|>\n<|im_start|>assistant\n"
 HARMONY = "<|start|>user<|message|>Why?<|end|><|start|>assistant"
@@ -120,6 +122,17 @@ def test_bad_words_leave_the_likeliest_token_that_completes_none(model, monkeypa
         legal = [token for token in LETTERS if not (before + chr(token)).endswith(tuple(words))]
         assert completion.token_ids[position] == max(legal, key=lambda token: logprobs[token])
     assert_drained(model.llm)
+
+
+def test_a_token_is_banned_exactly_where_it_completes_one_of_overlapping_words():
+    rng = random.Random(0)
+    for _ in range(50):
+        words = [bytes(rng.choices(range(3), k=rng.randint(1, 5))) for _ in range(6)]
+        banned_words = BannedWords(map(tuple, words), vocab_size=3)
+        for _ in range(20):
+            reply = rng.choices(range(3), k=rng.randint(0, 6))
+            is_legal = [not bytes([*reply, token]).endswith(tuple(words)) for token in range(3)]
+            assert bitmask.unpack(banned_words.mask_after(reply), 3).tolist() == is_legal
 
 
 def test_bad_words_affect_no_other_request(llm):

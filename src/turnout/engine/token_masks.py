@@ -9,7 +9,7 @@ import numpy as np
 from turnout.config.generation import BannedTokens
 from turnout.config.sampling import SamplingParams
 from turnout.structured_output import bitmask
-from turnout.structured_output.bitmask import Bitmask
+from turnout.structured_output.bitmask import Bitmask, TokenIds
 from turnout.structured_output.masks import MaskFn, MaskFnFactory
 
 # Takes a completion's tokens so far, and returns those of which one must come next, if any must.
@@ -30,17 +30,28 @@ class BannedWords:
                 self._banned_after[tuple(prefix)].append(last)
             else:
                 bitmask.forbid(self._never_banned, [last])
-        self._prefix_lengths = {len(prefix) for prefix in self._banned_after}
+        self._prefix_lengths = sorted({len(prefix) for prefix in self._banned_after}, reverse=True)
         self.max_prefix_length = max(self._prefix_lengths, default=0)
+        self._all_banned_after: dict[tuple[int, ...], TokenIds] = {}  # filled as prefixes are met
 
     def mask_after(self, token_ids: list[int]) -> Bitmask:
         """Returns a new mask of the tokens that complete no word after these."""
         bits = self._never_banned.copy()
         for length in self._prefix_lengths:
-            banned = self._banned_after.get(tuple(token_ids[-length:]))
-            if banned:
-                bitmask.forbid(bits, banned)
+            prefix = tuple(token_ids[-length:])
+            if prefix in self._banned_after:
+                bitmask.forbid_array(bits, self._find_all_banned_after(prefix))
+                break
         return bits
+
+    def _find_all_banned_after(self, prefix: tuple[int, ...]) -> TokenIds:
+        """Returns the tokens that are banned after a prefix, or after a shorter one at its end."""
+        if prefix not in self._all_banned_after:
+            token_ids: list[int] = []
+            for start in range(len(prefix)):
+                token_ids += self._banned_after.get(prefix[start:], ())
+            self._all_banned_after[prefix] = np.array(token_ids, np.intp)
+        return self._all_banned_after[prefix]
 
 
 class MaskFnBuilder:

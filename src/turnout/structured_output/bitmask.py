@@ -60,6 +60,12 @@ def allow_array(mask: Bitmask, token_ids: TokenIds) -> None:
     np.bitwise_or.at(mask.view(np.uint8), token_ids >> 3, bits)
 
 
+def forbid_array(mask: Bitmask, token_ids: TokenIds) -> None:
+    """Clears these tokens' bits, in place. For many tokens it is quicker than `forbid`."""
+    bits = (1 << (token_ids & 7)).astype(np.uint8)
+    np.bitwise_and.at(mask.view(np.uint8), token_ids >> 3, ~bits)
+
+
 def truncate(mask: Bitmask, vocab_size: int) -> Bitmask:
     """Returns a copy of a longer mask for only its first `vocab_size` tokens."""
     truncated = mask[: num_words(vocab_size)].copy()
