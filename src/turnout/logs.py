@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 
+from turnout.validation import escape_controls
+
 # The id of the HTTP request that the running code works for, or "".
 current_request_id: ContextVar[str] = ContextVar("current_request_id", default="")
 
@@ -49,5 +51,6 @@ class TimestampHandler(StderrHandler):
         request_id = current_request_id.get()
         if request_id:
             prefix += f"[{request_id}] "
-        text = "".join(f"{prefix}{line}\n" for line in message.splitlines())
+        lines = map(escape_controls, message.splitlines())
+        text = "".join(f"{prefix}{line}\n" for line in lines)
         print(text, end="", file=sys.stderr, flush=True)

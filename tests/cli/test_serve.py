@@ -1,5 +1,7 @@
 """How `turnout serve` reads vLLM's commands. tests/server starts it."""
 
+import re
+
 import pytest
 
 
@@ -144,6 +146,7 @@ def test_sampling_defaults_can_be_overridden_or_set_aside(serve):
         ("m --rope-scaling {}", "give it as a key of hf_overrides"),
         ("m --max-cudagraph-capture-size many", "not a whole number"),
         ("m --attention-config.use_non_causal true", "use_non_causal is not supported"),
+        ("m -ac.use_prefill_query_quantization true", "query_quantization is not supported"),
         ("m --structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
         ("m --quantization-config.linear.weight fp8", "quantization_config is not supported"),
         ("m --logprobs-mode processed_logprobs", "only 'raw_logprobs' is"),
@@ -365,3 +368,54 @@ def test_a_second_config_file_adds_to_the_first(serve, tmp_path):
     (tmp_path / "more.yaml").write_text("port: 2")
     server = serve("m --config", tmp_path / "keys.yaml", "--config", tmp_path / "more.yaml")[1]
     assert (server.api_key, server.port) == (["kept"], 2)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--api-key", "-s3cret"],
+        ["--api-key", "a", "-nXs3cret"],
+        ["--hf_token", "--Xs3cret"],
+        ["--api-key s3cret"],
+        ["--api-key:s3cret"],
+        ["--api-key=a", "s3cret"],
+        ["--port 1 --api-key s3cret"],
+    ],
+)
+def test_a_misplaced_key_is_refused_and_not_quoted(serve, words):
+    _, server, errors = serve("m", *words)
+    assert server is None
+    assert "s3cret" not in errors
+
+
+@pytest.mark.parametrize("text", ["api-key: *s3cret", "{api-key:s3cret, port: 1}"])
+def test_a_key_that_yaml_misreads_is_refused_and_not_quoted(serve_from_file, text):
+    _, server, errors = serve_from_file(text)
+    assert server is None
+    assert "s3cret" not in errors
+
+
+def test_flags_may_follow_a_key(serve):
+    engine, server, _ = serve("m --api-key a b -tp 2 --api-key=-c --max_num_seqs 3")
+    assert (server.api_key, engine.tensor_parallel_size, engine.max_num_seqs) == (["-c"], 2, 3)
+
+
+def test_variables_that_change_replies_or_tighten_limits_are_refused(serve, monkeypatch, tmp_path):
+    refused = dict(
+        VLLM_BATCH_INVARIANT="1",
+        VLLM_USE_MODELSCOPE="True",
+        VLLM_MAX_IMAGE_PIXELS="1000000",
+        VLLM_MEDIA_URL_ALLOW_REDIRECTS="never",
+        VLLM_LOG_STATS_INTERVAL="often",
+    )
+    harmless = dict(VLLM_STRICT_QUANT_SCHEME="0", VLLM_MAX_N_SEQUENCES="256", VLLM_PORT="tcp://a")
+    for name, value in (refused | harmless).items():
+        monkeypatch.setenv(name, value)
+    assert sorted(re.findall(r"VLLM_\w+", serve("m")[2])) == sorted(refused)
+    assert "MODELSCOPE" not in serve(str(tmp_path))[2]
+
+
+def test_a_variable_turns_redirects_off(serve, monkeypatch):
+    assert serve("m")[1].follow_media_redirects
+    monkeypatch.setenv("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")
+    assert not serve("m")[1].follow_media_redirects

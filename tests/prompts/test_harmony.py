@@ -267,3 +267,8 @@ def test_the_published_template_shows_all_of_a_conversation(published):
 def test_the_published_template_takes_the_reasoning_effort(published, effort, shown):
     text = published([USER], chat_template_kwargs={"reasoning_effort": effort})
     assert f"Reasoning: {shown}\n" in text
+
+
+def test_vllms_variable_pins_the_date(with_template, monkeypatch):
+    monkeypatch.setenv("VLLM_SYSTEM_START_DATE", "2023-09-12")
+    assert "Current date: 2023-09-12\n" in with_template(None)([USER]).text

@@ -111,6 +111,16 @@ def test_a_model_that_cannot_start_is_one_line_of_error(start_server):
         assert server.log.count("\n") == 1
 
 
+def test_the_names_that_only_the_engine_can_check_are_reported_together(turnout, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    flags = "--port 0 --device tpu --kernels rope=nothing --quantization gguf"
+    status, _, errors = turnout("serve", "m", *flags.split())
+    lines = [line for line in errors.splitlines() if " error: " in line]
+    assert status == 1
+    for line, name in zip(lines, ("tpu", "nothing", "gguf"), strict=True):
+        assert name in line
+
+
 def test_a_port_in_use_is_refused_before_the_model_is_looked_for():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]

@@ -146,6 +146,12 @@ def test_each_redirect_is_checked(site):
         assert fetch([site.host, other.host], url) == [png(PICTURES[0])]
 
 
+def test_redirects_can_be_turned_off(site):
+    with pytest.raises(ValueError, match="answered with status 30"):
+        fetch([site.host], f"http://{site.host}/to?/image", follow_media_redirects=False)
+    assert "/image" not in site.paths_requested
+
+
 def test_an_allowed_name_cannot_lead_to_this_machine(site, monkeypatch):
     addresses = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", site.server_address)]
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: addresses)

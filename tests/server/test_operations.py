@@ -198,8 +198,8 @@ def test_a_line_from_a_preprocessing_thread_has_its_requests_id(ask, log):
 
 def test_text_with_line_breaks_forges_no_line(log):
     with logging_for_request("r"):
-        logging.getLogger("turnout").warning("%s", "a\nb\rc\u2028d")
-    assert log() == [f"warning: [r] {text}" for text in "abcd"]
+        logging.getLogger("turnout").warning("%s", "a\nb\rc\u2028d\x1b[1G")
+    assert log() == [f"warning: [r] {text}" for text in ("a", "b", "c", r"d\x1b[1G")]
 
 
 def test_the_throughput_line_reports_its_interval_and_is_silent_while_idle(run, log):

@@ -38,6 +38,10 @@ def read_config_file(
             uses = list(_read_flags(loader, actions, bad_entries))
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except yaml.composer.ComposerError as error:
+        # Its text quotes a value that starts with *, as if that were an alias.
+        place = str(error.problem_mark).strip()
+        raise ValueError(f"cannot read the alias or document {place}; {_QUOTE_HINT}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"cannot read {path}: {' '.join(str(error).split())}") from error
     except (ValueError, RecursionError) as error:
@@ -64,6 +68,8 @@ def _read_entry(
     loader: yaml.SafeLoader, key: str, node: yaml.Node, actions: Mapping[str, argparse.Action]
 ) -> Iterator[FlagUse]:
     """Yields the uses of a flag that one entry of the file stands for."""
+    if ":" in key.partition(".")[0]:  # as in {api-key:KEY}, whose value must not be quoted
+        raise ValueError(f"the colon after {key.partition(':')[0]} needs a space after it")
     name, dot, subkeys = key.partition(".")
     flag = f"--{name}" if f"--{name}" in actions else f"--{name.replace('_', '-')}"
     action = actions.get(flag) or _switch_action(_negated(flag), actions)

@@ -1,6 +1,7 @@
 """Checks all of a command's flags before it runs, so that it reports every bad one at once."""
 
 import argparse
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 from turnout.config.flags import flag_of
@@ -10,6 +11,7 @@ from turnout.errors import Problems
 
 # Records what is wrong with some of the flags. The checks run in the order they were added.
 Check = Callable[[argparse.Namespace, Problems], object]
+_FLAG_NAME = re.compile(r"--?[A-Za-z][\w.+-]*")
 _TYPO_CUTOFF = 0.85  # Many of vLLM's flags are half like one of Turnout's.
 
 
@@ -38,19 +40,28 @@ def find_problems(arguments: argparse.Namespace, earlier: Sequence[str] = ()) ->
     return problems
 
 
-def describe_unknown(words: Sequence[str], parser: argparse.ArgumentParser) -> Iterator[str]:
-    """Yields a message for each unknown flag. Its values are left out, since one may be a key."""
+def describe_unknown(
+    words: Sequence[str], parser: argparse.ArgumentParser, *, has_key: bool
+) -> Iterator[str]:
+    """Yields a message for each unknown flag. Its values are left out, since one may be a key.
+
+    If the command line `has_key`, so is any word that belongs to no flag.
+    """
     known_flags = list(parser._option_string_actions)
     is_after_flag = False
     for word in dict.fromkeys(words):
-        flag = word.partition("=")[0]
-        if flag.startswith("-") and flag.lstrip("-")[:1].isalpha():
+        match = _FLAG_NAME.match(word)
+        if match:
             is_after_flag = True
+            flag = match[0]
+            if word.startswith(f"{flag} "):
+                yield f"{flag} and what follows it must be separate arguments"
+                continue
             name = flag.lstrip("-").partition(".")[0].replace("-", "_")
             hint = alternative_to(name) or did_you_mean(flag, known_flags, _TYPO_CUTOFF)
             yield f"unrecognized or unsupported flag {flag}{hint}"
         elif not is_after_flag:
-            yield f"unrecognized arguments: {word}"
+            yield f"unrecognized arguments: {'one that may be a key' if has_key else word}"
 
 
 def _check_names_that_need_torch(arguments: argparse.Namespace, problems: Problems) -> None:

@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from turnout import __version__
@@ -23,6 +23,7 @@ from turnout.cli import (
 )
 from turnout.cli.flag_checks import check_flags, describe_unknown, find_problems
 from turnout.cli.parser import FlexibleArgumentParser
+from turnout.cli.secret_flags import drop_misplaced_secrets, has_secret
 from turnout.errors import InputErrors
 from turnout.logs import StderrHandler
 from turnout.validation import one_line
@@ -66,6 +67,12 @@ class CommandParser(FlexibleArgumentParser):
         # An abbreviation that works today would break when a later flag shares its start.
         super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
         self.set_defaults(parser=self, log_handler=StderrHandler)  # the innermost command's wins
+
+    def _normalize(self, argv: Iterable[str]) -> list[str]:
+        words = super()._normalize(argv)
+        if self._subparsers:
+            return words
+        return drop_misplaced_secrets(words, self.problems)
 
     def report_problems(self) -> None:
         """Leaves the malformed flags to `_parse`, which reports them with all other bad flags."""
@@ -145,7 +152,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         return parser.parse_args(argv[:1], argparse.Namespace(rest=argv[1:]))
     arguments, unknown = parser.parse_known_args(argv)
     command = arguments.parser
-    malformed = [*command.problems.messages, *describe_unknown(unknown, command)]
+    unknown_messages = describe_unknown(unknown, command, has_key=has_secret(argv))
+    malformed = [*command.problems.messages, *unknown_messages]
     if malformed:
         command.exit_with_errors(find_problems(arguments, malformed).messages)
     return arguments

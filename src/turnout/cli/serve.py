@@ -14,9 +14,13 @@ from turnout.config.flags import add_flags, given_flags, json_value
 from turnout.config.nodes import NodeConfig
 from turnout.config.settings import build_with_valid, settings_of
 from turnout.config.vllm_compat import NoEffectServerSettings, accepted_values, check_arguments
+from turnout.config.vllm_switches import parse_boolean
 from turnout.config.vllm_tuning import SERVER_TUNING, check_tuning
+from turnout.config.vllm_variables import check_limit_variables
 from turnout.errors import Problems
 from turnout.server.settings import KEY_VARIABLE, ServerConfig
+
+_REDIRECTS_VARIABLE = "VLLM_MEDIA_URL_ALLOW_REDIRECTS"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -73,6 +77,10 @@ def read_server_config(
             raise ValueError("--api-key has no key")
         if "api_key" not in settings | fixed and KEY_VARIABLE in os.environ:
             settings["api_key"] = [_key_from_environment()]
+    with problems.collecting():
+        allows_redirects = os.environ.get(_REDIRECTS_VARIABLE, "").strip() or "1"
+        settings["follow_media_redirects"] = parse_boolean(_REDIRECTS_VARIABLE, allows_redirects)
+    check_limit_variables(problems)
     for name in ("allowed_origins", "allowed_hosts", "allowed_media_domains"):
         if name in settings:
             settings[name] = _parse_list_flag(settings[name])
@@ -115,8 +123,9 @@ def _check_no_effect(arguments: argparse.Namespace, problems: Problems) -> None:
 def _read_node_config(arguments: argparse.Namespace, problems: Problems) -> NodeConfig:
     settings = given_flags(arguments, settings_of(NodeConfig))
     config = build_with_valid(NodeConfig(), settings, problems)
+    world_size = arguments.tensor_parallel_size
     with problems.collecting():
-        config.check_divides(arguments.tensor_parallel_size or 1)
+        config.check_divides(1 if world_size is None else world_size)
     return config
 
 

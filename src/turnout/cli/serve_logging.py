@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from turnout import validation
+from turnout.cli.flag_checks import add_check
+from turnout.errors import Problems
 from turnout.logs import TimestampHandler
 from turnout.server.log_limit import LogRateLimit
 
@@ -22,6 +24,7 @@ _LIBRARY_LOGGERS = ("uvicorn", "asyncio", "py.warnings")
 def add_logging_flags(parser: argparse.ArgumentParser) -> None:
     """Adds the flags, and gives the command's log timestamps."""
     parser.set_defaults(log_handler=TimestampHandler)
+    add_check(parser, _check_variables)
     group = parser.add_argument_group("logging")
     group.add_argument(
         "--log-level",
@@ -92,6 +95,13 @@ def server_logging(arguments: argparse.Namespace) -> Iterator[None]:
         logging.captureWarnings(True)
         undo.callback(logging.captureWarnings, False)
         yield
+
+
+def _check_variables(arguments: argparse.Namespace, problems: Problems) -> None:
+    with problems.collecting():
+        _log_level(arguments)
+    with problems.collecting():
+        _stats_interval()
 
 
 def _log_level(arguments: argparse.Namespace) -> int:

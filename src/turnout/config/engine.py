@@ -17,6 +17,7 @@ from turnout.config.settings import build_with_valid, check_settings, setting
 from turnout.config.vllm_compat import check_arguments, no_effect_engine_settings
 from turnout.config.vllm_switches import read_config_switches
 from turnout.config.vllm_tuning import ENGINE_TUNING, OTHER_LOADERS, check_tuning
+from turnout.config.vllm_variables import check_engine_variables
 from turnout.errors import InputError, Problems
 
 # The names that a user or a config.json may give, each with the one that Turnout uses.
@@ -217,6 +218,7 @@ class EngineConfig:
 
         settings = {name: value for name, value in arguments.items() if value is not None}
         config = build_with_valid(cls(model=_as_plain_data("model", model)), settings, problems)
+        check_engine_variables(config.model, problems)
         problems.raise_if_any()
         return config
 

@@ -1,6 +1,6 @@
 """Translates vLLM's environment variables and kernel switches into Turnout's settings.
 
-A VLLM_ variable that is not named here has no effect.
+`vllm_variables.py` has the variables that are refused.
 """
 
 import json
@@ -89,10 +89,16 @@ def read_config_switches(
     return switches
 
 
-def _read_variable(name: str, value: str) -> Switch:
+def parse_boolean(name: str, value: str) -> bool:
+    """Returns whether a variable with this value is on."""
     is_on = _BOOLEANS.get(value.lower())
     if is_on is None:
         raise ValueError(f"{name} must be 1, 0, true or false, not {value!r}")
+    return is_on
+
+
+def _read_variable(name: str, value: str) -> Switch:
+    is_on = parse_boolean(name, value)
     if name == LONG_CONTEXT:
         return Switch(name, value, long_context=is_on)
     overrides = _KERNEL_VARIABLES[name]

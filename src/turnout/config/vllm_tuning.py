@@ -150,8 +150,9 @@ def check_tuning(name: str, value: Any) -> None:
     elif name == "mm_encoder_tp_mode":
         validation.one_of(name, value, ("weights", "data"))
     elif name == "attention_config":
-        if validation.mapping(name, value).get("use_non_causal"):
-            raise InputError(f"{name}.use_non_causal is not supported")
+        for key in ("use_non_causal", "use_prefill_query_quantization"):
+            if validation.mapping(name, value).get(key):
+                raise InputError(f"{name}.{key} is not supported")
     elif name == "structured_outputs_config":
         for key, option in validation.mapping(name, value).items():
             if option and key not in ("backend", "reasoning_parser"):

@@ -5,6 +5,7 @@ was trained: it flattens nested schemas, and quotes tool results as JSON.
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -88,10 +89,11 @@ class HarmonyRenderer:
         identity = variables.get("model_identity")
         if not isinstance(identity, str | None):
             raise FieldError.at("chat_template_kwargs.model_identity", "it must be a string")
+        current_date = os.environ.get("VLLM_SYSTEM_START_DATE") or date.today()
         facts = [
             _IDENTITY if identity is None else identity,
             "Knowledge cutoff: 2024-06",
-            f"Current date: {date.today()}",
+            f"Current date: {current_date}",
         ]
         effort = variables.get("reasoning_effort", "medium")
         sections = ["\n".join(facts), f"Reasoning: {effort}"]

@@ -93,6 +93,7 @@ class Downloader:
         self._allow_list = HostAllowList(config.allowed_media_domains)
         self._timeout = config.media_timeout
         self._max_bytes = config.max_body_bytes
+        self._redirect_statuses = _REDIRECT_STATUSES if config.follow_media_redirects else ()
 
     async def fetch(self, urls: Sequence[str], quota: Quota) -> list[bytes]:
         """Returns the files of one request. The limits on time and bytes are for all together."""
@@ -132,7 +133,7 @@ class Downloader:
         for _ in range(MAX_REDIRECTS + 1):
             self._allow_list.check(url)
             async with session.get(url, allow_redirects=False) as response:
-                if response.status in _REDIRECT_STATUSES and "Location" in response.headers:
+                if response.status in self._redirect_statuses and "Location" in response.headers:
                     url = url.join(URL(response.headers["Location"]))
                 elif response.status == 200:
                     return await self._read_body(response, max_bytes)

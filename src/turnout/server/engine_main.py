@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from turnout.errors import InputError
+from turnout.errors import InputError, InputErrors
 from turnout.logs import current_request_id, logging_for_request
 from turnout.platforms.host import host_memory
 from turnout.process.channel import Channel, ChannelClosed
@@ -93,7 +93,11 @@ class EngineServer:
         from turnout.engine.startup.model_setup import setup_as_json
         from turnout.llm_engine import LLMEngine
 
-        llm_engine = LLMEngine(start.config, self.fail)
+        try:
+            llm_engine = LLMEngine(start.config, self.fail)
+        except InputErrors as error:
+            self._channel.send(ipc.SettingsRefused(error.messages))
+            raise
         self.llm_engine = llm_engine
         llm_engine.start(lambda phase, done: self._channel.send(ipc.StartupProgress(phase, done)))
         self._weight_bytes = llm_engine.setup.requirements.weight_bytes

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from turnout.config.engine import EngineConfig
 from turnout.distributed.rank_info import STARTUP_TIMEOUT, RankProcess
+from turnout.errors import InputErrors
 from turnout.logs import logging_for_request
 from turnout.process.channel import AsyncChannel, ChannelClosed
 from turnout.process.child import ChildProcess
@@ -40,7 +41,7 @@ class EngineProcess:
         return "the engine's process"
 
     def wait_until_ready(self, progress: Callable[[str, float], None]) -> ipc.Ready:
-        """Relays the engine's progress and logs until it is ready, or raises RuntimeError."""
+        """Relays the engine's progress and logs until it is ready, or raises why it failed."""
         # Other ranks would wait for ever for an engine that has frozen.
         timeout = STARTUP_TIMEOUT if self._has_workers else None
         while True:
@@ -60,6 +61,8 @@ class EngineProcess:
                     relay_log(message)
                 case ipc.EngineFailed():
                     raise RuntimeError(message.reason)
+                case ipc.SettingsRefused():
+                    raise InputErrors(message.reasons)
 
     async def connect(self) -> AsyncChannel:
         """Returns the channel to the engine, for the running event loop."""

@@ -139,6 +139,12 @@ class Terminated(NamedTuple):
     process_name: str
 
 
+class SettingsRefused(NamedTuple):
+    """The engine cannot start with these settings, and its process is about to exit."""
+
+    reasons: list[str]
+
+
 class EngineFailed(NamedTuple):
     """The engine cannot go on, and its process is about to exit."""
 

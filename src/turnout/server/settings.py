@@ -135,6 +135,8 @@ class ServerConfig:
     reasoning_parser: str | None = setting(None, choices=reasoning_parser_names())
     tool_call_parser: str | None = setting(None, choices=tool_call_parser_names())
 
+    follow_media_redirects: bool = True  # from a variable, as in vLLM
+
     # `cli/serve_logging.py` sets these.
     access_log: bool = False
     unlogged_paths: Sequence[str] = ()  # which the access log leaves out

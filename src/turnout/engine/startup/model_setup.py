@@ -32,8 +32,9 @@ from turnout.engine.startup.activation_groups import takes_fp8_groups
 from turnout.engine.startup.precision import Precision, choose_precision
 from turnout.engine.startup.quantization import find_quantization
 from turnout.engine.startup.weight_formats import formats_as_json
+from turnout.errors import Problems
 from turnout.layers.builder import Builder
-from turnout.layers.quantization.model import ModelQuantization
+from turnout.layers.quantization.model import ModelQuantization, check_quantization_name
 from turnout.layers.sharding import TPInfo, valid_tp_sizes
 from turnout.layers.stored import Headers
 from turnout.models.audio import AudioTower
@@ -141,10 +142,18 @@ def make_setup(
     whether or not there are devices for the other ranks.
     """
     catalog = installed_catalog()
-    switches = read_switches(config.compilation_config, config.quantization_config)
-    overrides = read_overrides(config.kernels, catalog, switches)
     rank = rank_info or RankInfo.driver(config.tensor_parallel_size)
-    platform = platform or detect_rank_platform(rank, config.device, catalog.libraries)
+    problems = Problems()
+    with problems.collecting():
+        platform = platform or detect_rank_platform(rank, config.device, catalog.libraries)
+    with problems.collecting():
+        switches = read_switches(config.compilation_config, config.quantization_config)
+        overrides = read_overrides(config.kernels, catalog, switches)
+    if config.quantization:
+        with problems.collecting():
+            check_quantization_name(config.quantization)
+    problems.raise_if_any()
+    assert platform is not None
 
     files = ModelFiles.find(config.model, config.revision, config.download_dir)
     files = apply_hf_overrides(files, config.hf_overrides)
