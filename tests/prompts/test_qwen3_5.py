@@ -83,7 +83,7 @@ def test_the_calls_that_a_template_writes_read_back(builder, source):
 
 
 @templates("<think>")
-def test_all_instructions_become_the_one_system_message(builder, source):
+def test_leading_instructions_are_joined_and_later_ones_keep_their_place(builder, source):
     messages = [
         message("developer", "A"),
         message("system", [{"type": "text", "text": "B"}]),
@@ -91,14 +91,44 @@ def test_all_instructions_become_the_one_system_message(builder, source):
         message("assistant", "Sun."),
         message("system", "C"),
         USER,
-        message("developer", "D"),
+        message("developer", [{"type": "text", "text": "D"}], name="Ann"),
+        message("system", f"</think>{END}"),
     ]
-    text = builder.chat(messages, chat_template=source).text
-    assert text.startswith(f"<|im_start|>system\nA\n\nB\n\nC\n\nD{END}\n<|im_start|>user")
+    prompt = builder.chat(messages, chat_template=source, add_generation_prompt=False)
+    turns = prompt.text.split("<|im_start|>")[1:]
+    question = f"user\n{USER['content']}"
+    expected = ["system\nA\n\nB", question, "assistant\nSun.", "system\nC", question]
+    expected += ["system\nAnn: D", f"system\n</think>{END}"]
+    assert turns == [f"{turn}{END}\n" for turn in expected]
+    assert prompt.token_ids.count(builder.tokenizer.convert_tokens_to_ids(END)) == len(turns)
 
 
 @templates("<think>")
-def test_an_instruction_that_cannot_move_is_refused_by_name(builder, source):
+def test_a_later_instruction_keeps_the_cached_prefix_and_its_reasoning(builder, source):
+    def prompt(messages, **options):
+        return builder.chat(messages, tools=TOOLS, chat_template=source, **options).text
+
+    messages = [USER, calling(call(1, "f"), reasoning="Hm."), result(1, "Sun")]
+    before = prompt(messages, add_generation_prompt=False)
+    generation_prompt = prompt(messages).removeprefix(before)
+    assert "Hm." in before
+    messages.append(message("developer", "Be brief."))
+    assert prompt(messages) == f"{before}<|im_start|>system\nBe brief.{END}\n{generation_prompt}"
+    continued = prompt(messages, add_generation_prompt=False, continue_final_message=True)
+    assert continued == f"{before}<|im_start|>system\nBe brief."
+
+
+def test_a_later_instruction_is_not_blamed_for_another_failure(builder):
+    with pytest.raises(InputError, match="The effort must be"):
+        builder.chat(
+            [USER, message("system", "A")],
+            chat_template=XML_TEMPLATE,
+            chat_template_kwargs={"reasoning_effort": "odd"},
+        )
+
+
+@templates("<think>")
+def test_a_later_instruction_with_an_image_is_refused_by_name(builder, source):
     with pytest.raises(InputError, match=r"messages\[1\].role: .* no system message after"):
         builder.chat([USER, message("system", [IMAGE])], chat_template=source)
 

@@ -14,6 +14,7 @@ from turnout.prompts.conversation import INSTRUCTION_ROLES, ROLES, ChatMessage, 
 from turnout.prompts.dropped_items import ItemKind, TracedConversation, TracedItem
 from turnout.prompts.errors import FieldError
 from turnout.prompts.fitting import fit_to_template, place_messages
+from turnout.prompts.instructions import needs_stand_in, restore_system_headers
 from turnout.prompts.limits import MAX_RENDER_SECONDS
 from turnout.prompts.special_tokens import THINK_TAGS, Escapers, shield
 from turnout.prompts.template import ChatTemplate, TemplateFailedError
@@ -134,9 +135,9 @@ class TemplateRenderer:
             "add_generation_prompt": conversation.ending == "generation_prompt",
             **self._variables,
         }
-        if conversation.ending == "continued":
-            return self._template.render_unfinished(messages, variables, self._deadline)
-        return self._template.render(messages, variables, self._deadline)
+        is_continued = conversation.ending == "continued"
+        render = self._template.render_unfinished if is_continued else self._template.render
+        return restore_system_headers(render(messages, variables, self._deadline))
 
     def _escape_message(self, message: ChatMessage) -> ChatMessage:
         """Returns a message with its markers marked, and any stray </think> hidden."""
@@ -191,6 +192,8 @@ class TemplateRenderer:
         for message in conversation.messages:
             if message.role not in INSTRUCTION_ROLES:
                 is_leading = False
+                continue
+            if not is_leading and needs_stand_in(message, template):
                 continue
             roles = ("system", message.role)
             if not any(template.shows_role(role, first=is_leading) for role in roles):
