@@ -30,6 +30,7 @@ STRICT = replace(AUTO, tools=(Tool("f", SCHEMA, strict=True), *AUTO.tools[1:]))
 SINGLE = replace(AUTO, parallel_calls=False)
 REQUIRED = replace(AUTO, must_call=True)
 NAMED = ParseOptions("chat", AUTO.tools[:1], must_call=True, parallel_calls=False)
+ONLY_F = ParseOptions("chat", AUTO.tools[:1], shows_other_tools=True)
 NONE = ParseOptions("chat", forbid_calls=True)
 PERSON = {"json": {"properties": {"name": {"type": "string"}, "age": {"enum": [7]}}}}
 ANY_OBJECT = {"json_object": True}
@@ -57,6 +58,9 @@ CALLS_IN_FREE_TEXT = [
     (f'A 5" nail.\n\n{CALL}', 'A 5" nail.', F),
     ('5"\n\n' + r'{"name": "f", "parameters": {"a": "\u00e9/"}}', '5"', ("f", r'{"a": "\u00e9/"}')),
     (f"On it. {TAG}{CALL}", "On it.", F),
+    (f"A ` mark.{TAG}{CALL}", "A ` mark.", F),
+    (f"With `f`:\n```\n1\n```\n\n{CALL}", "With `f`:\n```\n1\n```", F),
+    (f"{{it's}}\n\n{CALL}", "{it's}", F),
     ('On it: <<function=f>{"a": 1}</function>', "On it: <", F),
     ('[f({"a": 1}), get-time({})]', "", F, TIME),
 ]
@@ -109,7 +113,13 @@ TEXTS = [
     "<function=g>{}</function>",
     "[1, 2]",
 ]
+QUOTED_CALLS = [
+    f"Like so:\n```json\n{CALL}\n\n{CALL}\n```",
+    "```python\nimport f\n\n[f(a=1)]\n```",
+    'Write `<function=f>{"a": 1}</function>`.',
+]
 NOT_PYTHON_CALLS = [
+    "[f(a=1" + "0" * 400 + "+1j)]",
     "f(a=1)",
     "[f(x) for x in xs]",
     "[f(a=1), g()]",
@@ -149,7 +159,7 @@ def random_tokens(text, rng):
     + CALLS_IN_FREE_TEXT
     + OTHER_CALLS
     + MALFORMED_CALLS
-    + [(text, text) for text in TEXTS + NOT_PYTHON_CALLS],
+    + [(text, text) for text in TEXTS + QUOTED_CALLS + NOT_PYTHON_CALLS],
     ids=lambda case: case[0][:60],
 )
 def test_a_reply_is_parsed_alike_however_it_is_tokenized_and_ends(case):
@@ -176,9 +186,26 @@ def test_arguments_and_an_answer_in_json_stream():
         return stream(TOKENIZER, PROMPT, tokens, AUTO, ids(EOT), LLAMA3_TEMPLATE)[1][:-1]
 
     assert sum(bool(delta.tool_calls) for delta in deltas(CALL)) > 2
-    for start in ('{"answer":', '{"name": "Ann",', "[1", "<b"):
+    for start in ('{"answer":', '{"name": "Ann",', "[1", "<b", "{% if"):
         assert "".join(delta.text for delta in deltas(start)) == start
-    assert "".join(delta.text for delta in deltas("\n" * 40)).count("\n") > 20
+    for start in ("", CALL[:-1] + ","):
+        assert "".join(delta.text for delta in deltas(start + "\n" * 40)).count("\n") > 20
+
+
+def test_random_replies_parse_alike_however_they_are_tokenized_and_lose_no_word():
+    pieces = [
+        *(TAG, CALL, CALL[:-1], '{"name": "f", ', '"parameters": ', '"name": "f"', "[f(", "f("),
+        *("<function=f>", "</function>", "a=", "\n\n", " ", *"{}[]()'\"\\`,;:<"),
+        *["天7"] * 4,
+    ]
+    rng = random.Random(0)
+    for _ in range(300):
+        reply = "".join(rng.choices(pieces, k=rng.randint(1, 10)))
+        text, *calls = parse(ids(reply))
+        assert parse(random_tokens(reply, rng)) == (text, *calls)
+        kept = text + "".join(arguments for _, arguments in calls)
+        assert kept.count("天7") == reply.count("天7")
+        assert calls or text == reply.replace(TAG, "")
 
 
 def test_a_stop_string_applies_only_to_the_text():
@@ -283,18 +310,21 @@ def test_a_constrained_answer_beside_tools_is_not_taken_for_a_call(answer, struc
         (CALL + ";", NAMED, None),
         (CALL + "\n{", SINGLE, None),
         ('[f({"a": 1}),', SINGLE, None),
-        (TAG, NONE, None),
-        ("\n{", NONE, None),
+        (TAG + '{"name": "get-time"', ONLY_F, None),
     ],
 )
 def test_the_grammar_forbids(reply, options, structured):
     assert not MODEL.allows(reply, options, structured)
 
 
+def test_tool_choice_none_leaves_the_reply_free():
+    assert MODEL.compile(NONE, ignore_eos=True, allowed_token_ids=ids("{}")) is None
+
+
 def test_other_grammars_allow_what_they_should():
     check_allowed((BAD_CALL, "", ("f", '{"a": 2}')), SINGLE)
     check_allowed((TAG + CALL, "", F), NAMED)
-    check_allowed(("Use {x}.", "Use {x}."), NONE)
+    check_allowed((TAG + BAD_CALL, "", ("f", '{"a": 2}')), ONLY_F)
     check_allowed(('{"age": 7}', '{"age": 7}'), NONE, PERSON)
 
 

@@ -71,7 +71,8 @@ def test_allowed_tools_narrow_the_calls_and_not_the_prompt(qwen):
         return dict(tools=[CLOCK, WEATHER], tool_choice=choice)
 
     assert read(qwen, **allowing("auto", WEATHER))[2:] == CALLED
-    assert read(qwen, **allowing("auto", CLOCK))[2:] == ([], "stop")
+    message = qwen.chat(**allowing("auto", CLOCK), max_tokens=200).choices[0].message
+    assert (message.content, message.tool_calls[0].function.name) == ("On it. END", "clock")
     forced = allowing("required", CLOCK) | dict(parallel_tool_calls=False, max_tokens=200)
     assert read(qwen, **forced)[2] == [("clock", {})]
     with_all = qwen.chat(tools=[CLOCK, WEATHER]).usage.prompt_tokens

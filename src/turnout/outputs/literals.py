@@ -87,7 +87,7 @@ def _read_keyword_arguments(text: str) -> str | None:
                 return None
             arguments[key] = _read_literal(value)
         return escape_surrogates(json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+    except (SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError):
         return None
 
 

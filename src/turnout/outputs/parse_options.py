@@ -23,6 +23,7 @@ class ParseOptions:
     # "chat" parses every reply format, "offline" those that set `parses_offline`, and "plain" none.
     style: Literal["offline", "plain", "chat"] = "offline"
     tools: tuple[Tool, ...] = ()  # those that may be called
+    shows_other_tools: bool = False  # the prompt also shows tools that may not be called
     must_call: bool = False
     parallel_calls: bool = True
     forbid_calls: bool = False  # the prompt shows tools, but the reply must call none

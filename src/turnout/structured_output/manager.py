@@ -152,6 +152,8 @@ def _grammar_cause(turn: Turn | None, params: SamplingParams, options: ParseOpti
         return None
     if options.forbid_calls:
         return 'tool_choice "none"'
+    if options.shows_other_tools:
+        return "allowed_tools"
     if any(tool.strict for tool in options.tools):
         return "a strict tool"
     ends_after_one_call = turn.ends_at_tool_call and not params.ignore_eos

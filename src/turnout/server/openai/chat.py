@@ -101,6 +101,7 @@ def _tool_options(model: ServedModel, request: protocol.ChatCompletionRequest) -
     return ParseOptions(
         "chat",
         tools=tools,
+        shows_other_tools=len(tools) < len(request.tools),
         must_call=mode != "auto",
         parallel_calls=request.parallel_tool_calls and mode != "function",
     )

@@ -52,8 +52,8 @@ class Llama3Format(ReplyFormat):
         return cls(tokenizer, tag_id, (eom_id, eot_id), parses_tool_calls=asks_for_calls)
 
     def open_turn(self, prompt_token_ids: Sequence[int], options: ParseOptions) -> Turn | None:
-        is_shown_tools = bool(options.tools) or options.forbid_calls
-        if options.style != "chat" or not is_shown_tools:
+        # No grammar enforces tool_choice "none", since a call begins as a valid answer does.
+        if options.style != "chat" or not options.tools or options.forbid_calls:
             return None
         if not self.parses_tool_calls and not options.must_call:
             return None
@@ -69,11 +69,7 @@ class _Llama3Turn(Turn):
         self._python_tag_id = python_tag_id
         self._options = options
 
-    def make_parser(
-        self, vocabulary: Vocabulary, skip_special_tokens: bool
-    ) -> "Llama3Parser | None":
-        if self._options.forbid_calls:
-            return None
+    def make_parser(self, vocabulary: Vocabulary, skip_special_tokens: bool) -> Llama3Parser:
         return Llama3Parser(self._python_tag_id, self._options, vocabulary, skip_special_tokens)
 
     def frame(self, answer: AnswerKind | None, special_ids: Collection[int]) -> Framing:

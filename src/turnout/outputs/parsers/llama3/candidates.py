@@ -51,6 +51,11 @@ class JsonCandidate(Candidate):
 
     def _judge(self, character: str) -> Verdict | None:
         depth = self._scanner.depth
+        is_before_key = self._key is None and self._start == len(self.characters) - 1
+        if is_before_key and character in BLANKS:
+            self._start += 1
+        elif is_before_key and character != '"':
+            return TEXT
         if self._scanner.in_string:
             return None
         if depth == 0:

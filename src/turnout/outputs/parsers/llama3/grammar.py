@@ -15,12 +15,6 @@ from turnout.outputs.parsers.llama3.syntax import (
 
 def frame_reply(python_tag_id: int, options: ParseOptions, answer: AnswerKind | None) -> Framing:
     """Returns the grammar of a whole reply. `answer` is None if the answer is free text."""
-    if options.forbid_calls:
-        # The prompt asks for a call. Stopped any later, the model would write a garbled one.
-        no_call = r"/(?s:.+)/ & ~/\s*\{(?s:.*)/"
-        rules = {"start": answer_rule(answer) if answer else "PROSE?", "PROSE": no_call}
-        return Framing(write_lark(rules), only_json=answer == "json")
-
     names = [tool.name for tool in options.tools]
     tag = token_rule(python_tag_id)
     rules = _call_rules(names)

@@ -44,13 +44,18 @@ class Llama3Parser:
 
         self._tool_names = frozenset(tool.name for tool in options.tools)
         self._has_free_text = not options.must_call and not options.constrains_answer
-        has_strict_tool = any(tool.strict for tool in options.tools)
-        self._has_grammar = has_strict_tool or not options.parallel_calls or not self._has_free_text
+        self._has_grammar = (
+            not self._has_free_text
+            or not options.parallel_calls
+            or options.shows_other_tools
+            or any(tool.strict for tool in options.tools)
+        )
 
         # What the text so far ends in. A call can begin anywhere but in prose.
         self._position: Literal["start", "paragraph", "tag", "call", "prose"] = "start"
         if options.answer_is_pattern and not options.must_call:
             self._position = "prose"
+        self._in_code = False  # the text has an odd number of backticks, so a call is only quoted
         self._gap = ""  # blanks, separators and the tag, which are dropped if a call follows
         self._candidate: Candidate | None = None
         self._arguments: BracketScanner | None = None  # of the call that is streaming
@@ -71,6 +76,7 @@ class Llama3Parser:
         if self._position == "tag":
             self._write("", delta)
         self._position = "tag"
+        self._in_code = False
         if not self._skip_special_tokens:
             self._gap += PYTHON_TAG
 
@@ -121,6 +127,8 @@ class Llama3Parser:
 
     def _candidate_class(self, character: str) -> type[Candidate] | None:
         """Returns the form of the call that this character may begin here, if it may begin one."""
+        if self._in_code and not self._has_grammar:
+            return None
         if self._position == "prose":
             return FunctionCandidate if character == "<" and self._has_free_text else None
         if character == "<":
@@ -168,9 +176,10 @@ class Llama3Parser:
         """Takes the tail with its newest character. A call that lacks its tail still counts."""
         squeezed = "".join(tail.split())
         self._tail = tail if squeezed else ""
+        has_long_gap = len(self._tail) - len(squeezed) > _MAX_HELD_BLANKS
         if squeezed in _TAILS:
             self._tail = None
-        elif not any(known.startswith(squeezed) for known in _TAILS):
+        elif has_long_gap or not any(known.startswith(squeezed) for known in _TAILS):
             self._end_tail(delta)
 
     def _end_tail(self, delta: Delta) -> None:
@@ -184,6 +193,8 @@ class Llama3Parser:
         delta.text += self._gap + text
         self._gap = ""
         self._position = "prose"
+        if text.count("`") % 2:
+            self._in_code = not self._in_code
 
     def _new_detokenizer(self) -> Detokenizer:
         return Detokenizer(self._vocabulary, self._vocabulary.lead_in, self._skip_special_tokens)
