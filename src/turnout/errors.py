@@ -16,6 +16,10 @@ class InputError(ValueError):
     """
 
 
+class MediaError(InputError):
+    """An image cannot be used, or a prompt has media that the model or the server does not take."""
+
+
 class InputErrors(InputError):
     """Several things that the user gave are wrong. The message has a line for each."""
 

@@ -1,13 +1,15 @@
 import random
 
+import pytest
+
 from turnout.outputs.delta import Delta, ToolCallDelta
 from turnout.outputs.processor import CompletionUpdate
 from turnout.server.content_blocks import BlockSplitter
 
 
-def split(deltas, finish_reason="stop", include_reasoning=True):
+def split(deltas, finish_reason="stop", reasoning="in_order"):
     """Returns the blocks and the events of a completion."""
-    splitter = BlockSplitter(include_reasoning)
+    splitter = BlockSplitter(reasoning)
     events = []
     for delta in deltas:
         reason = finish_reason if delta is deltas[-1] else None
@@ -36,8 +38,23 @@ def test_blocks_keep_the_model_s_order_and_text_never_splits_a_call():
         ("text", "", "Next.", False),
         ("tool_call", "g", "{", True),
     ]
-    blocks, _ = split(deltas[:2], include_reasoning=False)
+    blocks, _ = split(deltas[:2], reasoning="left_out")
     assert [(block.index, block.text) for block in blocks] == [(0, "On it.")]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "arguments"),
+    [
+        (['{"a": "b', '"}'], '{"a": "b"'),  # the parser has closed it
+        ([""], "{"),
+        (['{"a": {', "}"], '{"a": {}'),
+        (['{"a": 1}', ""], '{"a": 1}'),  # the model had finished the arguments
+    ],
+)
+def test_arguments_that_are_cut_off_are_no_json_object(pieces, arguments):
+    deltas = [call(0, "f", pieces[0]), *(call(0, None, piece) for piece in pieces[1:])]
+    [block], _ = split(deltas, "length")
+    assert block.text == arguments
 
 
 def test_events_open_fill_and_close_each_block_in_turn_and_lose_nothing():

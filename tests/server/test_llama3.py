@@ -72,6 +72,41 @@ def test_a_round_trip_with_two_calls_and_a_second_turn(model):
     assert second["prompt_token_ids"].count(128009) == 7  # the one in the result is text
 
 
+def test_responses_and_messages_make_the_round_trip_of_a_chat(model):
+    weather = TOOLS[0]["function"]
+    prompts = []
+
+    def script(request):
+        prompts.append(model.tokenizer.decode(request.prompt.token_ids))
+        return recite(model.tokenizer.encode(f"{CALLS[1]}<|eot_id|>"), lambda: 1)(request)
+
+    async def converse():
+        async with ScriptedServer(model) as server:
+            server.engine.script = script
+            chat = partial(server.whole, CHAT, tools=TOOLS[:1])
+            asked = (await chat(messages=[USER]))["choices"][0]["message"]
+            result = dict(role="tool", tool_call_id=asked["tool_calls"][0]["id"], content="Sun")
+            await chat(messages=[USER, asked, result])
+
+            tools = [dict(type="function", **weather)]
+            respond = partial(server.whole, "/v1/responses", tools=tools)
+            [call] = (await respond(input=[USER], reasoning=dict(effort="high")))["output"]
+            result = dict(type="function_call_output", call_id=call["call_id"], output="Sun")
+            await respond(input=[USER, call, result])
+
+            tools = [weather | dict(input_schema=weather["parameters"], parameters=None)]
+            create = partial(server.whole, "/v1/messages", tools=tools, max_tokens=99)
+            thinking = dict(type="enabled", budget_tokens=50)
+            [use] = (await create(messages=[USER], thinking=thinking))["content"]
+            result = dict(type="tool_result", tool_use_id=use["id"], content="Sun")
+            turns = [dict(role="assistant", content=[use]), dict(role="user", content=[result])]
+            await create(messages=[USER, *turns])
+            assert json.loads(call["arguments"]) == use["input"] == dict(city="東京")
+
+    asyncio.run(converse())
+    assert prompts == prompts[:2] * 3
+
+
 def test_the_grammar_takes_real_tokens_and_many_strict_tools(model):
     llama = MaskedModel(
         model.tokenizer.backend, NEXT_TURN, "<|eom_id|>", chat_template=LLAMA3_TEMPLATE

@@ -139,7 +139,7 @@ def test_parse_returns_the_model_of_a_schema_in_the_first_block(name, thinking, 
     fields = arguments(server, output_format=Verdict, max_tokens=300, **thinking)
     reply = server.anthropic.messages.parse(**fields)
     assert reply.parsed_output == Verdict(answer="yes")
-    assert [block.type for block in reply.content] == ["text"]
+    assert reply.content[0].type == "text"
 
 
 @pytest.mark.parametrize("tool_choice", [dict(type="any"), dict(type="tool", name="weather")])
@@ -220,6 +220,13 @@ def test_the_sdk_raises_the_error_of_each_status(server):
         assert raised.value.body["type"] == "error"
         assert raised.value.body["error"]["type"] == error_type
         assert raised.value.request_id
+
+
+def test_the_sdk_reports_the_id_of_a_request(server):
+    fields = arguments(server, max_tokens=1, extra_headers={"x-request-id": "mine"})
+    assert server.anthropic.messages.create(**fields)._request_id == "mine"
+    with server.anthropic.messages.stream(**fields) as stream:
+        assert stream.request_id == "mine"
 
 
 def test_max_tokens_of_zero_only_fills_the_cache(server):

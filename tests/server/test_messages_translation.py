@@ -1,6 +1,7 @@
 """What the model sees of a Messages request, and what comes of replies that a script sends."""
 
 import asyncio
+import base64
 import json
 import random
 from contextlib import closing
@@ -8,10 +9,11 @@ from functools import partial
 
 import pytest
 
+from tests.outputs.streams import grouped_events
 from tests.server.test_messages import image_block
 from tests.support.scripted_engine import ScriptedServer, recite, served_model
 from tests.support.tiny import make_tiny
-from tests.support.xml_calls import XML_TEMPLATE
+from tests.support.xml_calls import XML_TEMPLATE, xml_call
 from turnout.outputs.events import TokenEvent
 from turnout.prompts import limits
 from turnout.server.anthropic import pings
@@ -364,13 +366,39 @@ def test_a_failure_in_mid_stream_is_an_error_event(hermes):
     assert (last["type"], last["error"]["type"]) == ("error", "api_error")
 
 
-def test_only_a_request_for_nothing_but_json_gets_no_thinking(hermes):
-    def types(**fields):
-        reply = hermes.post("So.</think>{}<|im_end|>", output_config=FORMAT, **fields)
-        return [block["type"] for block in reply["content"]]
+def test_a_request_for_nothing_but_json_gets_that_before_the_thinking(hermes):
+    def contents(**fields):
+        post = partial(hermes.post, "So.</think>{}<|im_end|>", output_config=FORMAT, **fields)
+        assert without_ids(assemble(post(stream=True))) == without_ids(post())
+        return [block[block["type"]] for block in post()["content"]]
 
-    assert types() == ["text"]
-    assert types(thinking=dict(type="adaptive")) == types(tools=[READ]) == ["thinking", "text"]
+    assert contents() == ["{}", "So."]
+    assert contents(thinking=dict(type="adaptive")) == contents(tools=[READ]) == ["So.", "{}"]
+    assert contents(include_reasoning=False) == ["{}"]
+
+
+@pytest.mark.parametrize("cut_before", ["/tmp", "<parameter"])
+def test_a_call_that_is_cut_off_cannot_pass_for_a_whole_one(xml, cut_before):
+    reply = "</think>" + xml_call("Read", cmd="rm -r build/tmp").partition(cut_before)[0]
+    tokens = xml.model.tokenizer.encode(reply)
+
+    def script(request):
+        events = grouped_events(request.request_id, tokens, "length", lambda: 1)
+        return [[event] for event in events]
+
+    post = partial(xml.post, script=script, tools=[READ])
+    for message in (post(), assemble(post(stream=True))):
+        assert message["stop_reason"] == "max_tokens"
+        assert list(message["content"][0]["input"]) == ["INVALID_JSON"]
+    with pytest.raises(json.JSONDecodeError):
+        assemble(post(stream=True, tools=[READ | dict(eager_input_streaming=True)]))
+
+
+def test_a_chat_s_extensions_are_honoured(hermes):
+    hermes.prompt(logit_bias={"5": 3}, bad_words=["no"], thinking_token_budget=7)
+    params = hermes.sent.params
+    assert (params.logit_bias, params.thinking_token_budget) == ({5: 3}, 7)
+    assert list(params.bad_words) == ["no"]
 
 
 def test_a_silent_stream_is_pinged_until_it_ends(hermes, monkeypatch):
@@ -415,7 +443,7 @@ REFUSALS = [
     (dict(messages=[user(tool_use())]), "messages[0].content[0].type: 'tool_use' is not supported"),
     (dict(messages=[user(result([PDF]))]), "messages[0].content[0].content[0].source: could not "),
     (dict(messages=[user(CITED)]), "messages[0].content[0].citations: this field is not supported"),
-    (dict(messages=[user(image_block())]), "messages: Could not process image: this model takes"),
+    (dict(messages=[user(image_block())]), "Could not process image: this model takes"),
     (dict(messages=[user(dict(type="image", source=dict(type="file")))]), "messages[0].content[0]"),
     (dict(system=[image_block()]), "system[0].type: 'image' is not supported here; use text"),
     (dict(tools=[dict(type="web_search_20250305")]), "tools[0].type: 'web_search_20250305' is not"),
@@ -427,6 +455,8 @@ REFUSALS = [
     (dict(tool_choice=dict(type="tool", name="x")), "tool_choice names 'x', which is not in tools"),
     (dict(stop_sequences=["x"] * 65), "stop_sequences: "),
     (dict(stop=["x"]), "stop: this field is not supported; use stop_sequences"),
+    (dict(n=2), "n: this API has no place for its result"),
+    (dict(guided_regex="a"), "guided_regex: this field is not supported"),
     (dict(temperature=-1), "temperature must be"),
     (dict(messages=PREFILL, output_config=FORMAT), "a prefill (a last message of the role"),
     (dict(output_config=FORMAT, output_format=FORMAT["format"]), "output_format: give this or"),
@@ -457,13 +487,22 @@ def test_a_refusal_names_the_field_that_was_sent(hermes, fields, message):
     assert hermes.refusal(**fields).startswith(message)
 
 
-def test_a_refusal_of_the_prompt_names_the_block_and_not_the_chat_message(harmony, xml):
+def test_a_refusal_of_the_prompt_names_the_block_and_not_the_chat_message(harmony):
     messages = [HI, assistant(tool_use("a"), tool_use("b")), user(result("1"), result("2", "c"))]
     refusal = harmony.refusal(messages=messages, system="S")
     assert refusal.startswith("messages[2].content[1].tool_use_id: this result answers none")
-    image = dict(type="image", source=dict(type="base64", data="?"))
-    refusal = xml.refusal(messages=[user(image)], system="S")
-    assert refusal.startswith("messages[0]: the data is invalid base64")
+
+
+def test_any_image_that_fails_has_the_words_at_which_claude_code_drops_it(xml):
+    png = base64.b64decode(image_block()["source"]["data"])
+    for data, cause in [
+        ("?", "messages[0]: the data is invalid base64"),
+        (base64.b64encode(b"no image").decode(), "cannot use image 1: it is damaged"),
+        (base64.b64encode(png[: len(png) // 2]).decode(), "cannot use image 1: "),
+    ]:
+        image = dict(type="image", source=dict(type="base64", data=data))
+        refusal = xml.refusal(messages=[user(image)], system="S")
+        assert refusal.startswith(f"Could not process image: {cause}")
 
 
 def test_any_value_in_any_field_is_answered_or_refused(xml):

@@ -132,7 +132,8 @@ def test_an_image_gives_the_text_that_it_gives_in_a_chat(server):
     ("fields", "param", "words"),
     [
         (dict(max_output_tokens=9000), "max_output_tokens", "maximum context length"),
-        (dict(input="x " * 9000, truncation="auto"), None, "max_model_len"),
+        (dict(input="x " * 9000), None, "max_model_len"),
+        (dict(input="x " * 9000, truncation="auto"), "truncation", "is not supported; drop items"),
     ],
 )
 def test_a_full_context_has_the_code_that_codex_looks_for(server, fields, param, words):
@@ -166,6 +167,7 @@ def namespace(*tools):
 
 DEEP = json.loads('{"items": ' * 70 + "{}" + "}" * 70)
 FUNCTION_CALL = dict(type="function_call", call_id="a", name="clock", arguments="{}")
+LARK = dict(type="grammar", syntax="lark", definition='start: "a"')
 JSON_FORMAT = dict(format=dict(type="json_object"))
 REFUSALS = [
     # What needs a store or a hosted tool.
@@ -185,6 +187,7 @@ REFUSALS = [
         dict(input=[dict(type="reasoning", encrypted_content="gAAA"), USER]),
         "another server",
     ),
+    ("tools[0].format", dict(tools=[dict(type="custom", name="sql", format=LARK)]), "lark"),
     # The chat API's forms, and other slips.
     ("max_tokens", dict(max_tokens=5), "max_output_tokens"),
     ("max_output_token", dict(max_output_token=5), "did you mean max_output_tokens"),
@@ -192,7 +195,7 @@ REFUSALS = [
     ("n", dict(n=2), "no place"),
     ("input", dict(input=[]), "at least one item"),
     ("input[0]", dict(input=[5]), "JSON object"),
-    ("input[0].type", dict(input=[dict(type=[])]), "string"),
+    ("input[0].type", dict(input=[dict(type=[])]), "it must be message, "),
     ("input[0].content", dict(input=[dict(role="user")]), "required"),
     ("input[0].content[0].text", parts(dict(type="input_text")), "needs this field"),
     ("input[0].content[0].text", parts(IMAGE | dict(text="Lost")), "cannot have"),
@@ -225,6 +228,7 @@ REFUSALS = [
         "incomplete last message",
     ),
     # Limits.
+    ("tools[0].name", dict(tools=[namespace(CLOCK) | dict(name="n" * 129)]), "128 characters"),
     ("input", dict(input=[0] * 16_385), "16,384 items"),
     ("input", dict(input=[USER] * 4097), "4,096 messages"),
     ("input", dict(input=[FUNCTION_CALL] * 8193), "8,192 tool calls"),

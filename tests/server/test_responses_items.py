@@ -1,9 +1,12 @@
 """The prompts that the Responses API's items become, and the items that scripted replies become."""
 
 import asyncio
+import base64
 import copy
+import io
 import json
 import random
+import wave
 
 import pytest
 
@@ -152,6 +155,24 @@ def test_an_image_in_a_tool_s_output_stays_there():
     assert (result.role, result.content[0].url) == ("tool", image["image_url"])
 
 
+def test_audio_gives_the_prompt_of_the_same_chat(tiny):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(bytes(range(256)) * 64)
+    data = base64.b64encode(file.getvalue()).decode()
+    as_data = dict(type="input_audio", input_audio=dict(data=data, format="wav"))
+    as_url = dict(type="input_audio", audio_url=f"data:audio/wav;base64,{data}")
+    model = served_model(tiny("qwen2_5_omni"))
+    chat = ChatCompletionRequest.from_json(dict(messages=[dict(role="user", content=[as_data])]))
+    expected = chat_prompt(model, model.prompts, chat, {})
+    for part in (as_data, as_url):
+        request = to_chat(input=[dict(role="user", content=[part])])
+        prompt = chat_prompt(model, model.prompts, request, {})
+        assert prompt.token_ids == expected.token_ids
+        assert prompt.media_bytes == expected.media_bytes > 0
+
+
 def test_an_incomplete_last_message_is_continued(gpt_oss):
     items = [USER, message("assistant", "Once upon", status="incomplete")]
     assert prompt_of(gpt_oss, to_chat(input=items)).endswith("<|message|>Once upon")
@@ -226,13 +247,22 @@ def test_reasoning_comes_back_from_its_encrypted_content_alone(qwen):
     assert "encrypted_content" not in respond(qwen, "Hm</think>Yes<|im_end|>")[0]["output"][0]
 
 
-@pytest.mark.parametrize(("name", "key"), [("run", "cmd"), ("apply_patch", "input")])
-def test_a_call_that_is_cut_off_but_looks_whole_is_never_done(qwen, name, key):
+def cut_off_call(model, name, key):
     reply = "</think>" + xml_call(name, **{key: "rm -r build/tmp"}).partition("/tmp")[0]
-    response, events = respond(qwen, reply, "length", **CODEX)
+    response, events = respond(model, reply, "length", **CODEX)
     [call] = response["output"]
     assert (response["status"], call["status"]) == ("incomplete", "incomplete")
-    assert "rm -r build" in outline(response)[0][1]
+    return call, events
+
+
+def test_a_function_s_call_that_is_cut_off_is_not_json(qwen):
+    call, _ = cut_off_call(qwen, "run", "cmd")
+    assert call["arguments"] == '{"cmd": "rm -r build"'
+
+
+def test_a_custom_tool_s_call_that_is_cut_off_is_never_done(qwen):
+    call, events = cut_off_call(qwen, "apply_patch", "input")
+    assert call["input"] == "rm -r build"
     assert not [event for event in events if event["type"].endswith(".done")]
 
 

@@ -7,7 +7,7 @@ from turnout.config.engine import EngineConfig
 from turnout.config.media import MediaOptions
 from turnout.config.model import ModelConfig
 from turnout.config.towers import AudioConfig, VisionConfig
-from turnout.errors import InputError
+from turnout.errors import InputError, MediaError
 from turnout.validation import listed
 
 # How messages name each kind of media.
@@ -50,22 +50,22 @@ class AllowedMedia:
         return replace(self, vision=replace(self.vision, max_pixels=image_pixels, video=video))
 
     def check_count(self, kind: str, count: int) -> None:
-        """Raises InputError if a prompt may not have this many items of a kind."""
+        """Raises MediaError if a prompt may not have this many items of a kind."""
         if count == 0:
             return
         if kind not in self.placeholders:
             accepted = listed(["text", *(PLURAL[known] for known in self.placeholders)])
-            raise InputError(
+            raise MediaError(
                 f"this model takes only {accepted}, but the prompt has {SINGULAR[kind]}"
             )
         limit = self.counts.get(kind)
         if limit == 0:
-            raise InputError(
+            raise MediaError(
                 f"the prompt has {SINGULAR[kind]}, but {self.counts_setting} switches "
                 f"{PLURAL[kind]} off"
             )
         if limit is not None and count > limit:
-            raise InputError(
+            raise MediaError(
                 f"the prompt has {count} {PLURAL[kind]}, but limit_mm_per_prompt allows {limit}"
             )
 

@@ -25,7 +25,7 @@ from PIL import (
 
 from turnout.config.media import MediaOptions
 from turnout.config.towers import VisionConfig
-from turnout.errors import InputError
+from turnout.errors import InputError, MediaError
 from turnout.multimodal import segments
 from turnout.multimodal.colors import RGB_BYTES, conversion_bytes, is_srgb, to_srgb
 from turnout.multimodal.io import name_with_path, open_path
@@ -224,7 +224,7 @@ class ImageSource:
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
-        """Opens the image, and turns any error in the block into an InputError that names it."""
+        """Opens the image, and turns any error in the block into a MediaError that names it."""
         try:
             with ExitStack() as files, warnings.catch_warnings():
                 # Pillow warns of damaged EXIF, and of sizes that are allowed.
@@ -233,12 +233,12 @@ class ImageSource:
                 _check_size(*image.size)
                 yield image
         except Image.DecompressionBombError as error:
-            raise InputError(
+            raise MediaError(
                 f"cannot use {self._name}: it has more than {MAX_PIXELS:,} pixels"
             ) from error
         except Exception as error:  # decoders report damage with nearly every built-in exception
             cause = one_line(getattr(error, "strerror", None) or error) or "it is damaged"
-            raise InputError(f"cannot use {self._name}: {cause}") from error
+            raise MediaError(f"cannot use {self._name}: {cause}") from error
 
 
 def _open_source(source: object, files: ExitStack) -> Image.Image:

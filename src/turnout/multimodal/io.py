@@ -14,7 +14,7 @@ from typing import IO
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
-from turnout.errors import InputError
+from turnout.errors import InputError, MediaError
 
 # A browser's header has commas, as in "video/webm;codecs=vp9,opus".
 _DATA_URL_HEADER = re.compile(r".{,1000}?;base64,", re.IGNORECASE)
@@ -87,7 +87,7 @@ def read_base64(body: str) -> bytes:
         padding = b"=" * (-len(digits) % 4)
         return base64.b64decode(digits + padding, altchars=b"-_", validate=True)
     except ValueError as error:
-        raise InputError(f"the data is invalid base64: {error}") from error
+        raise MediaError(f"the data is invalid base64: {error}") from error
 
 
 def _read_frames_url(url: str) -> list[bytes]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from turnout import validation
 from turnout.config.allowed_media import AllowedMedia
-from turnout.errors import InputError
+from turnout.errors import InputError, MediaError
 from turnout.multimodal.image import ImageInput
 from turnout.multimodal.processor import Media, MediaCache, MediaPlan, read_media
 from turnout.multimodal.video import VideoInput
@@ -217,13 +217,13 @@ class PromptBuilder:
     def _check_pixels(self, plan: MediaPlan) -> None:
         image_pixels = plan.decoded_pixels(ImageInput)
         if self.max_image_pixels and image_pixels > self.max_image_pixels:
-            raise InputError(
+            raise MediaError(
                 f"the images have {image_pixels:,} pixels, "
                 f"but max_request_pixels is {self.max_image_pixels:,}"
             )
         video_pixels = plan.decoded_pixels(VideoInput)
         if self.max_video_pixels and video_pixels > self.max_video_pixels:
-            raise InputError(
+            raise MediaError(
                 f"the videos need {video_pixels:,} pixels decoded, "
                 f"but max_request_video_pixels is {self.max_video_pixels:,}"
             )

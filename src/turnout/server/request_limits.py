@@ -58,6 +58,12 @@ def check_other_fields(content: dict[str, Any]) -> None:
             budget.spend(value, name[:100])
 
 
+def list_at(owner: object, key: str) -> list[Any]:
+    """Returns the list in a field of an object that has not been validated, or an empty one."""
+    value = owner.get(key) if isinstance(owner, dict) else None
+    return value if isinstance(value, list) else []
+
+
 def is_batch(prompt: object) -> bool:
     """Returns whether a `prompt` field is a list of prompts, and not one prompt's token ids."""
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)

@@ -123,6 +123,13 @@ class ModelRequest(ApiModel):
     model: str | None = None
 
 
+def require_fields(model: ApiModel, kind: str, *names: str) -> None:
+    """Raises a validation error unless an object of this kind has all of the fields."""
+    for name in names:
+        if getattr(model, name) is None:
+            raise field_error(name, f"{kind} needs this field")
+
+
 def whole_as_int(value: Any) -> Any:
     """Returns a whole float as an int, and any other value as it is. To JSON, 3.0 is 3."""
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= _MAX_EXACT_FLOAT

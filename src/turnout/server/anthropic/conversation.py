@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from turnout.prompts.conversation import join_text_runs, text_part
-from turnout.server.anthropic import protocol
-from turnout.server.anthropic.signature import read_signature
+from turnout.server.anthropic import message_types, protocol
+from turnout.server.encoded_reasoning import decode_reasoning
 from turnout.server.field_names import FieldNames
 from turnout.server.schema import Json
 
-PathAndBlock = tuple[str, protocol.Block]
+PathAndBlock = tuple[str, message_types.Block]
 
 # Claude Code's first system block is meant for Anthropic's servers. It holds a hash of the
 # conversation, so no two conversations would share a cached prefix.
@@ -27,7 +27,9 @@ class ChatMessages:
         # As in Anthropic's API, consecutive messages of one role are one turn.
         for role, group in groupby(_shown_messages(request.messages), lambda item: item[1].role):
             run = list(group)
-            blocks = [item for index, message in run for item in protocol.blocks_of(index, message)]
+            blocks = [
+                item for index, message in run for item in message_types.blocks_of(index, message)
+            ]
             first_index, _ = run[0]
             path = f"messages[{first_index}]"
             if role == "system":
@@ -44,8 +46,8 @@ class ChatMessages:
         self.messages.append(message)
         return chat_path
 
-    def _add_system(self, blocks: Iterable[protocol.Block], path: str) -> None:
-        texts = [block.text for block in blocks if isinstance(block, protocol.TextBlock)]
+    def _add_system(self, blocks: Iterable[message_types.Block], path: str) -> None:
+        texts = [block.text for block in blocks if isinstance(block, message_types.TextBlock)]
         parts = [text_part(_without_billing_header(text)) for text in texts]
         content = _content(parts)
         if content:
@@ -55,7 +57,7 @@ class ChatMessages:
         """Adds a tool message for each result, and a user message for each run of other blocks."""
         parts: list[Json] = []
         for block_path, block in blocks:
-            if not isinstance(block, protocol.ToolResultBlock):
+            if not isinstance(block, message_types.ToolResultBlock):
                 parts += _parts(block)
                 continue
             if parts:
@@ -72,11 +74,11 @@ class ChatMessages:
         calls = {}  # by path
         for block_path, block in blocks:
             match block:
-                case protocol.TextBlock():
+                case message_types.TextBlock():
                     parts.append(text_part(block.text))
-                case protocol.ThinkingBlock():
-                    thoughts.append(block.thinking or read_signature(block.signature))
-                case protocol.ToolUseBlock():
+                case message_types.ThinkingBlock():
+                    thoughts.append(block.thinking or decode_reasoning(block.signature) or "")
+                case message_types.ToolUseBlock():
                     function = {"name": block.name, "arguments": block.input}
                     calls[block_path] = {"id": block.id, "type": "function", "function": function}
         message = {
@@ -104,7 +106,9 @@ def clear_old_thinking(messages: Sequence[Json], num_turns_kept: int) -> None:
                 message["reasoning"] = None
 
 
-def _shown_messages(messages: Sequence[protocol.Message]) -> list[tuple[int, protocol.Message]]:
+def _shown_messages(
+    messages: Sequence[message_types.Message],
+) -> list[tuple[int, message_types.Message]]:
     """Returns the messages with their indices, except for system messages that have expired."""
     user_indices = [index for index, message in enumerate(messages) if message.role == "user"]
     last_user_index = max(user_indices, default=-1)
@@ -123,32 +127,32 @@ def _without_billing_header(text: str) -> str:
     return later_lines
 
 
-def _tool_message(result: protocol.ToolResultBlock) -> Json:
+def _tool_message(result: message_types.ToolResultBlock) -> Json:
     parts = [part for block in result.content for part in _parts(block)]
     if result.is_error or result.status == "failed":
         parts = join_text_runs([text_part(_ERROR_MARK), *parts], "\n")
     return {"role": "tool", "tool_call_id": result.tool_use_id, "content": _content(parts)}
 
 
-def _parts(block: protocol.Block | protocol.ResultBlock) -> list[Json]:
+def _parts(block: message_types.Block | message_types.ResultBlock) -> list[Json]:
     """Returns the content parts for a block of a user's message or of a tool's result."""
     match block:
-        case protocol.TextBlock():
+        case message_types.TextBlock():
             return [text_part(block.text)]
-        case protocol.ImageBlock(source=protocol.UrlSource(url=url)):
+        case message_types.ImageBlock(source=message_types.UrlSource(url=url)):
             return [_image_part(url)]
-        case protocol.ImageBlock(source=protocol.Base64Source(data=data)):
+        case message_types.ImageBlock(source=message_types.Base64Source(data=data)):
             return [_image_part(f"data:image/*;base64,{data}")]
-        case protocol.DocumentBlock(source=source):
-            if isinstance(source, protocol.TextSource):
+        case message_types.DocumentBlock(source=source):
+            if isinstance(source, message_types.TextSource):
                 body = [text_part(source.data)]
             else:
                 body = [part for inner in source.content for part in _parts(inner)]
             return _tagged("document", {"title": block.title, "context": block.context}, body)
-        case protocol.SearchResultBlock():
+        case message_types.SearchResultBlock():
             body = [text_part(inner.text) for inner in block.content]
             return _tagged("search_result", {"title": block.title, "source": block.source}, body)
-        case protocol.ToolReferenceBlock():
+        case message_types.ToolReferenceBlock():
             return [text_part(f"The tool {block.tool_name} is now available.\n")]
     raise AssertionError(f"a {block.type} block has no content parts")
 

@@ -3,12 +3,12 @@
 import secrets
 from collections.abc import Collection, Sequence
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from turnout.outputs.processor import CompletionUpdate
 from turnout.server.anthropic import protocol
-from turnout.server.anthropic.signature import write_signature
-from turnout.server.content_blocks import BlockEvent, BlockRenderer, ContentBlock
+from turnout.server.content_blocks import BlockEvent, BlockRenderer, ContentBlock, parse_arguments
+from turnout.server.encoded_reasoning import encode_reasoning
 from turnout.server.encoding import encode_json, named_sse_event
 from turnout.server.errors import ApiError
 from turnout.server.output_collector import CompletionState
@@ -28,7 +28,10 @@ class MessagesRenderer(BlockRenderer):
         """Takes the names of the tools whose input is streamed before it is known to be JSON."""
         # A client that asks for JSON and not for thinking reads the answer from the first block.
         wants_only_json = request.answer_format and not request.thinking and not request.tools
-        super().__init__(include_reasoning=not wants_only_json)
+        if not request.include_reasoning:
+            super().__init__(reasoning="left_out")
+        else:
+            super().__init__(reasoning="last" if wants_only_json else "in_order")
         self._model = model
         self._request = request
         self._eager_tools = eager_tools
@@ -119,7 +122,8 @@ class MessagesRenderer(BlockRenderer):
         return b""
 
     def _signature(self, block: ContentBlock) -> str:
-        return write_signature(block.text if self._omits_thinking else "")
+        """Returns a thinking block's signature, which holds the text if the block does not."""
+        return encode_reasoning(block.text if self._omits_thinking else "")
 
     def _stop_fields(self, completion: CompletionState) -> Json:
         output = completion.output
@@ -171,12 +175,8 @@ def _empty_block(block: ContentBlock) -> Json:
 
 def _tool_input(block: ContentBlock) -> Json:
     """Returns a call's arguments as an object, which holds their text if they are none."""
-    arguments = block.text
-    try:
-        value = from_json(arguments.strip() or "{}", allow_inf_nan=False)
-    except ValueError:
-        value = None
-    return value if isinstance(value, dict) else {_INVALID_JSON_KEY: arguments}
+    arguments = parse_arguments(block.text)
+    return {_INVALID_JSON_KEY: block.text} if arguments is None else arguments
 
 
 def _block_event(name: str, block: ContentBlock, **fields: Json) -> bytes:

@@ -4,7 +4,7 @@ import json
 from typing import NamedTuple
 
 from turnout.prompts.errors import FieldError
-from turnout.server.anthropic import protocol
+from turnout.server.anthropic import message_types, protocol, tool_types
 from turnout.server.field_names import FieldNames
 from turnout.server.schema import Json
 
@@ -13,7 +13,7 @@ _CHAT_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 class DeclaredTool(NamedTuple):
     path: str  # in the request
-    tool: protocol.Tool
+    tool: tool_types.Tool
 
 
 def offered_tools(request: protocol.CountTokensRequest) -> list[DeclaredTool]:
@@ -32,14 +32,14 @@ def offered_tools(request: protocol.CountTokensRequest) -> list[DeclaredTool]:
     removed = set()
     for path, block in request.blocks():
         match block:
-            case protocol.ToolUseBlock():
+            case message_types.ToolUseBlock():
                 loaded.add(block.name)
-            case protocol.ToolResultBlock():
+            case message_types.ToolResultBlock():
                 loaded.update(
                     inner.tool_name for inner in block.content if inner.type == "tool_reference"
                 )
-            case protocol.ToolAdditionBlock(tool=added):
-                if isinstance(added, protocol.ToolByDefinition):
+            case message_types.ToolAdditionBlock(tool=added):
+                if isinstance(added, tool_types.ToolByDefinition):
                     name = added.definition.name
                     declared[name] = DeclaredTool(f"{path}.tool.definition", added.definition)
                 else:
@@ -48,7 +48,7 @@ def offered_tools(request: protocol.CountTokensRequest) -> list[DeclaredTool]:
                     raise FieldError.at(f"{path}.tool.name", f"{name[:128]!r} is not in tools")
                 loaded.add(name)
                 removed.discard(name)
-            case protocol.ToolRemovalBlock():
+            case message_types.ToolRemovalBlock():
                 removed.add(block.tool.name)
 
     offered = []
@@ -60,7 +60,7 @@ def offered_tools(request: protocol.CountTokensRequest) -> list[DeclaredTool]:
 
 
 def tool_fields(
-    tools: list[DeclaredTool], tool_choice: protocol.ToolChoice, names: FieldNames
+    tools: list[DeclaredTool], tool_choice: tool_types.ToolChoice, names: FieldNames
 ) -> Json:
     """Returns a chat request's `tools` and `tool_choice`."""
     for index, (path, _) in enumerate(tools):
@@ -75,7 +75,7 @@ def tool_fields(
     return {"tools": [_chat_tool(tool) for _, tool in tools], "tool_choice": chat_choice}
 
 
-def _chat_tool(tool: protocol.Tool) -> Json:
+def _chat_tool(tool: tool_types.Tool) -> Json:
     """Returns a tool as a function. Its examples, which no template shows, join its description."""
     description = tool.description
     if tool.input_examples:

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import ClassVar
 
-from turnout.errors import InputError
-from turnout.prompts.errors import FieldError, PromptTooLongError
-from turnout.server.anthropic import protocol
+from turnout.errors import InputError, MediaError
+from turnout.prompts.errors import PromptTooLongError
+from turnout.server.anthropic import message_types, protocol
 from turnout.server.anthropic.conversation import ChatMessages, clear_old_thinking
 from turnout.server.anthropic.tools import offered_tools, tool_fields
 from turnout.server.errors import ApiError
 from turnout.server.field_names import FieldNames
-from turnout.server.openai.conversation import media_urls
 from turnout.server.openai.protocol import ChatCompletionRequest
 from turnout.server.schema import Json
 from turnout.server.served_model import ServedModel
@@ -20,9 +19,9 @@ _PATHS = {
     "stop": "stop_sequences",
     "response_format": "output_config.format",
     "reasoning_effort": "output_config.effort",
-    "thinking_token_budget": "thinking.budget_tokens",
 }
 _PHRASES = {
+    "response_format": "output_config.format",
     "continue_final_message": "a prefill (a last message of the role assistant)",
     "parallel_tool_calls=false": "disable_parallel_tool_use",
     "a required or named tool_choice": "a tool_choice of any or tool",
@@ -31,7 +30,7 @@ _PHRASES = {
 }
 
 
-class _TranslatedRequest(ChatCompletionRequest):
+class _ClampingChatRequest(ChatCompletionRequest):
     # Anthropic's API requires `max_tokens`, so clients send a large constant.
     clamps_max_tokens: ClassVar[bool] = True
 
@@ -43,6 +42,8 @@ class Translation:
         self._model = model
         self._request = request
         self._names = FieldNames(_PATHS, _PHRASES)
+        if request.output_format:
+            self._names.add("response_format", "output_format")
         # The tools whose input is streamed as the model writes it. `to_chat` finds them.
         self.eager_tools: set[str] = set()
 
@@ -52,21 +53,19 @@ class Translation:
         tools = offered_tools(request)
         self.eager_tools = {tool.name for _, tool in tools if tool.eager_input_streaming}
         fields: Json = {
+            **request.chat_fields(),
             **self._message_fields(),
             **tool_fields(tools, request.tool_choice, self._names),
             **self._thinking_fields(tools),
             "parallel_tool_calls": not request.tool_choice.disable_parallel_tool_use,
-            "mm_processor_kwargs": request.mm_processor_kwargs,
         }
         if request.answer_format:
             json_schema = {"schema": request.answer_format.schema_}
             fields["response_format"] = {"type": "json_schema", "json_schema": json_schema}
         if isinstance(request, protocol.MessagesRequest):
-            fields |= request.model_dump(include=set(protocol.SharedFields.model_fields))
+            fields["max_tokens"] = request.max_tokens
             fields["stop"] = request.stop_sequences or None
-        chat = _TranslatedRequest.from_json(fields)
-        self._check_images(chat)
-        return chat
+        return _ClampingChatRequest.from_json(fields)
 
     @contextmanager
     def reworded_errors(self) -> Iterator[None]:
@@ -76,6 +75,12 @@ class Translation:
                 yield
             except PromptTooLongError as error:
                 raise self._too_long_error(error) from None
+            except InputError as error:
+                if MediaError not in (type(error), type(error.__cause__)):
+                    raise
+                # At these words Claude Code drops the image. Otherwise it sends it in every turn.
+                problem = self._names.reword(ApiError.from_exception(error))
+                raise ApiError(400, f"Could not process image: {problem}") from None
 
     def _message_fields(self) -> Json:
         """Returns the chat's `messages`, and whether the last is a prefill to be continued."""
@@ -105,7 +110,10 @@ class Translation:
         variables |= request.chat_template_kwargs
 
         effort = self._effort()
-        budget = thinking.budget_tokens if thinking else None
+        budget = request.thinking_token_budget
+        if thinking and thinking.budget_tokens is not None:
+            budget = thinking.budget_tokens
+            self._names.add("thinking_token_budget", "thinking.budget_tokens")
         if thinking and not thinking.is_on and template.thinks and not has_switch:
             effort = "low"  # and the budget ends the reasoning as soon as it begins
             budget = 0
@@ -119,22 +127,12 @@ class Translation:
             "thinking_token_budget": budget,
         }
 
-    def _effort(self) -> protocol.Effort | None:
+    def _effort(self) -> message_types.Effort | None:
         """Returns the effort that the last system message with one sets, or else the request's."""
         for message in reversed(self._request.messages):
             if message.role == "system" and message.output_config.effort:
                 return message.output_config.effort
         return self._request.output_config.effort
-
-    def _check_images(self, chat: ChatCompletionRequest) -> None:
-        """Refuses images that the model cannot take, in the words at which Claude Code drops them.
-
-        After any other refusal it sends them again in every later turn.
-        """
-        try:
-            self._model.prompts.check_counts(media_urls(chat))
-        except InputError as error:
-            raise FieldError.at("messages", f"Could not process image: {error}") from None
 
     def _too_long_error(self, error: PromptTooLongError) -> ApiError:
         """Returns the error in Anthropic's words, at which Claude Code compacts a conversation."""

@@ -1,14 +1,15 @@
 """Turns a request's instructions and input items into chat messages."""
 
 from turnout.prompts.conversation import text_part
+from turnout.prompts.errors import FieldError
+from turnout.server.encoded_reasoning import decode_reasoning
 from turnout.server.field_names import FieldNames
-from turnout.server.responses import protocol
+from turnout.server.responses import item_types, protocol
 from turnout.server.responses.custom_input import INPUT_KEY
-from turnout.server.responses.reasoning import read_reasoning
 from turnout.server.responses.tools import TOOL_SEARCH_NAME, function_name, read_tools
 from turnout.server.schema import Json
 
-_Call = protocol.FunctionCall | protocol.CustomToolCall | protocol.ToolSearchCall
+_Call = item_types.FunctionCall | item_types.CustomToolCall | item_types.ToolSearchCall
 
 
 def to_messages(request: protocol.ResponsesRequest, names: FieldNames) -> list[Json]:
@@ -32,26 +33,33 @@ class _MessageWriter:
     def add_instructions(self, instructions: str) -> None:
         self._append({"role": "system", "content": instructions}, "instructions")
 
-    def add_item(self, item: protocol.Item, path: str) -> None:
+    def add_item(self, item: item_types.Item, path: str) -> None:
         is_answer = False
         match item:
-            case protocol.Message(role="assistant"):
+            case item_types.Message(role="assistant"):
                 self._add_reply_text(item, path)
                 is_answer = item.phase != "commentary"
-            case protocol.Message():
+            case item_types.Message():
                 self._append({"role": item.role, "name": item.name}, path)
                 self._set_content(item.content, f"{path}.content")
-            case protocol.Reasoning():
-                reasoning = read_reasoning(item, path)
+            case item_types.AgentMessage():
+                self._append({"role": "user"}, path)
+                self._set_content(item.content, f"{path}.content")
+            case item_types.Reasoning():
+                reasoning = _read_reasoning(item, path)
                 if reasoning:
                     self._reply(path)["reasoning"].append(reasoning)
-            case protocol.FunctionCall() | protocol.CustomToolCall() | protocol.ToolSearchCall():
+            case (
+                item_types.FunctionCall()
+                | item_types.CustomToolCall()
+                | item_types.ToolSearchCall()
+            ):
                 self._add_call(item, path)
-            case protocol.ToolOutput():
+            case item_types.ToolOutput():
                 name = item.name and function_name(item.namespace, item.name)
                 self._add_result(item.call_id, name, path)
                 self._set_content(item.output, f"{path}.output")
-            case protocol.ToolSearchOutput():
+            case item_types.ToolSearchOutput():
                 self._add_result(item.call_id, TOOL_SEARCH_NAME, path)
                 self._set_content(_search_result(item), f"{path}.tools")
         self._follows_answer = is_answer
@@ -63,7 +71,7 @@ class _MessageWriter:
                 message["reasoning"] = "\n".join(message["reasoning"]) or None
         return self._messages
 
-    def _add_reply_text(self, item: protocol.Message, path: str) -> None:
+    def _add_reply_text(self, item: item_types.Message, path: str) -> None:
         is_next_turn = self._follows_answer and not self._messages[-1]["tool_calls"]
         reply = self._reply(path, is_next_turn)
         reply["name"] = item.name
@@ -73,11 +81,11 @@ class _MessageWriter:
             reply["content"].append(text_part(item.content))
 
     def _add_call(self, item: _Call, path: str) -> None:
-        if isinstance(item, protocol.ToolSearchCall):
+        if isinstance(item, item_types.ToolSearchCall):
             name = TOOL_SEARCH_NAME
         else:
             name = function_name(item.namespace, item.name)
-        if isinstance(item, protocol.CustomToolCall):
+        if isinstance(item, item_types.CustomToolCall):
             arguments_field = "input"
             arguments = {INPUT_KEY: item.input}
         else:
@@ -95,7 +103,7 @@ class _MessageWriter:
         self._append({"role": "tool", "tool_call_id": call_id, "name": name}, path)
         self._record(".tool_call_id", f"{path}.call_id")
 
-    def _set_content(self, content: str | list[protocol.ContentPart], path: str) -> None:
+    def _set_content(self, content: str | list[item_types.ContentPart], path: str) -> None:
         """Sets the content of the last message."""
         self._record(".content", path)
         if isinstance(content, str):
@@ -104,7 +112,7 @@ class _MessageWriter:
             self._messages[-1]["content"] = []
             self._add_parts(content, path)
 
-    def _add_parts(self, parts: list[protocol.ContentPart], path: str) -> None:
+    def _add_parts(self, parts: list[item_types.ContentPart], path: str) -> None:
         """Adds to the content of the last message."""
         chat_parts = self._messages[-1]["content"]
         for position, part in enumerate(parts):
@@ -127,7 +135,20 @@ class _MessageWriter:
         self._names.add(f"messages[{len(self._messages) - 1}]{field}", source)
 
 
-def _to_part(part: protocol.ContentPart) -> Json:
+def _read_reasoning(item: item_types.Reasoning, path: str) -> str:
+    """Returns an item's text: its content, else its encoded form, else its summary."""
+    content = "\n".join(part.text for part in item.content if part.text)
+    summary = "\n".join(part.text for part in item.summary if part.text)
+    if content or not item.encrypted_content:
+        return content or summary
+    decoded = decode_reasoning(item.encrypted_content)
+    if decoded is None and not summary:
+        problem = "Turnout cannot read another server's reasoning; leave this item out"
+        raise FieldError.at(f"{path}.encrypted_content", problem)
+    return decoded or summary
+
+
+def _to_part(part: item_types.ContentPart) -> Json:
     if part.type == "input_image":
         return {"type": "image_url", "image_url": {"url": part.value, "detail": part.detail}}
     if part.input_audio is not None:
@@ -137,7 +158,7 @@ def _to_part(part: protocol.ContentPart) -> Json:
     return text_part(part.value)
 
 
-def _search_result(item: protocol.ToolSearchOutput) -> str:
+def _search_result(item: item_types.ToolSearchOutput) -> str:
     """Returns the names of the tools that were found. The list of tools has their definitions."""
     names = [tool.function_name for tool in read_tools(item.tools, "tools")]
     if not names:

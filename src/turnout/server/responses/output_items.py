@@ -2,14 +2,12 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
-from pydantic_core import from_json
-
+from turnout.server.content_blocks import parse_arguments
+from turnout.server.encoded_reasoning import encode_reasoning
 from turnout.server.responses.custom_input import CustomInputDecoder
 from turnout.server.responses.logprobs import TextLogprobs
-from turnout.server.responses.reasoning import encode_reasoning
 from turnout.server.responses.tools import FunctionTool
 from turnout.server.schema import Json
 
@@ -31,11 +29,6 @@ class OutputItem(ABC):
     @property
     def text(self) -> str:
         return "".join(self._pieces)
-
-    @property
-    def is_misleading(self) -> bool:
-        """Whether the item was cut off, but a client that ignores its status would run it."""
-        return False
 
     def as_json(self) -> Json:
         return {"id": self.id, "type": self.type, "status": self.status, **self._fields()}
@@ -98,11 +91,17 @@ class ReasoningItem(_ItemWithPart):
     def __init__(self, output_index: int, has_encrypted_content: bool) -> None:
         super().__init__(output_index)
         self._has_encrypted_content = has_encrypted_content
+        self._encrypted_content: str | None = None
+
+    def finish(self) -> list[Json]:
+        if self._has_encrypted_content:
+            self._encrypted_content = encode_reasoning(self.text)
+        return super().finish()
 
     def _fields(self) -> Json:
         fields: Json = {"summary": [], "content": self._content()}
-        if self._has_encrypted_content and self._pieces:
-            fields["encrypted_content"] = encode_reasoning(self.text)
+        if self._encrypted_content:
+            fields["encrypted_content"] = self._encrypted_content
         return fields
 
 
@@ -152,11 +151,6 @@ class FunctionCallItem(CallItem):
     type = "function_call"
     id_prefix = "fc"
 
-    @property
-    def is_misleading(self) -> bool:
-        # The parser of XML calls closes the JSON of a call that breaks off.
-        return self.status == "incomplete" and isinstance(_parse_arguments(self.text), dict)
-
     def add(self, text: str) -> list[Json]:
         self._pieces.append(text)
         return [self._event("function_call_arguments.delta", delta=text)]
@@ -176,10 +170,6 @@ class CustomToolCallItem(CallItem):
     def __init__(self, output_index: int, tool: FunctionTool) -> None:
         super().__init__(output_index, tool)
         self._decoder = CustomInputDecoder()
-
-    @property
-    def is_misleading(self) -> bool:
-        return self.status == "incomplete"
 
     def add(self, text: str) -> list[Json]:
         return self._add_input(self._decoder.add(text))
@@ -212,7 +202,8 @@ class ToolSearchCallItem(CallItem):
         return []
 
     def _fields(self) -> Json:
-        arguments = _parse_arguments(self.text or "{}")
+        parsed = parse_arguments(self.text)
+        arguments = self.text if parsed is None else parsed
         return {"call_id": self._call_id, "execution": "client", "arguments": arguments}
 
 
@@ -221,10 +212,3 @@ CALL_ITEMS: dict[str, type[CallItem]] = {
     "custom": CustomToolCallItem,
     "tool_search": ToolSearchCallItem,
 }
-
-
-def _parse_arguments(text: str) -> Any:
-    """Returns the JSON value that a text spells, or else the text."""
-    with suppress(ValueError):
-        return from_json(text, allow_inf_nan=False)
-    return text

@@ -11,7 +11,13 @@ from turnout.server.errors import ApiError
 from turnout.server.output_collector import CompletionState
 from turnout.server.responses import protocol
 from turnout.server.responses.logprobs import TextLogprobs
-from turnout.server.responses.output_items import CALL_ITEMS, MessageItem, OutputItem, ReasoningItem
+from turnout.server.responses.output_items import (
+    CALL_ITEMS,
+    CustomToolCallItem,
+    MessageItem,
+    OutputItem,
+    ReasoningItem,
+)
 from turnout.server.responses.tools import ToolSet
 from turnout.server.schema import Json
 from turnout.server.served_model import ServedModel
@@ -30,7 +36,7 @@ class ResponsesRenderer(BlockRenderer):
         tools: ToolSet,
         request_id: str,
     ) -> None:
-        super().__init__(request.include_reasoning)
+        super().__init__(reasoning="in_order" if request.include_reasoning else "left_out")
         self._request = request
         self._tools = tools
         self._has_metrics = model.config.enable_per_request_metrics
@@ -107,7 +113,8 @@ class ResponsesRenderer(BlockRenderer):
         item = self._items[-1]
         item.status = "incomplete" if block.is_cut_off else "completed"
         events = item.finish()
-        if item.is_misleading:  # Codex runs a call when it is done, whatever its status
+        # Codex runs a call when it is done, whatever its status, and a text shows no cut.
+        if block.is_cut_off and isinstance(item, CustomToolCallItem):
             return [event for event in events if event["type"].endswith(".delta")]
         return [*events, _item_event("done", item)]
 

@@ -34,7 +34,7 @@ class ResponsesRoutes:
         request = await serving.parse(context, ResponsesRequest)
         translation = await serving.preprocessor.run(context, partial(translate, request))
         renderer = ResponsesRenderer(serving.model, request, translation.tools, context.request_id)
-        with translation.names.rewording_errors():
+        with translation.reworded_errors():
             return await serving.chat(context, translation.chat_request, renderer)
 
     async def count_input_tokens(self, http_request: Request) -> Response:
@@ -42,7 +42,7 @@ class ResponsesRoutes:
         serving = self._serving
         request = await serving.parse(context, ResponsesRequest)
         translation = await serving.preprocessor.run(context, partial(translate, request))
-        with translation.names.rewording_errors():
+        with translation.reworded_errors():
             prompt = await serving.tokenize_chat(context, translation.chat_request)
         body = {"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)}
         return JSONResponse(body)

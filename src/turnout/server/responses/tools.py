@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from turnout.prompts.errors import FieldError
-from turnout.server.responses import protocol
+from turnout.server.responses import item_types, protocol, tool_types
 from turnout.server.responses.custom_input import INPUT_KEY
 from turnout.server.schema import Json
 
@@ -41,20 +41,20 @@ class FunctionTool:
         return function_name(self.namespace, self.name)
 
 
-def read_tools(tools: Sequence[protocol.Tool], path: str) -> Iterator[FunctionTool]:
+def read_tools(tools: Sequence[tool_types.Tool], path: str) -> Iterator[FunctionTool]:
     """Yields each tool of a list, with those of a namespace in its place."""
     for index, tool in enumerate(tools):
         tool_path = f"{path}[{index}]"
         match tool:
-            case protocol.CallableTool():
+            case tool_types.CallableTool():
                 yield _read_callable(tool, tool_path)
-            case protocol.NamespaceTool():
+            case tool_types.NamespaceTool():
                 for position, member in enumerate(tool.tools):
                     function = _read_callable(member, f"{tool_path}.tools[{position}]")
                     yield replace(
                         function, namespace=tool.name, namespace_description=tool.description
                     )
-            case protocol.ToolSearchTool():
+            case tool_types.ToolSearchTool():
                 definition = {
                     "description": tool.description or _SEARCH_DESCRIPTION,
                     "parameters": tool.parameters or _SEARCH_PARAMETERS,
@@ -62,7 +62,7 @@ def read_tools(tools: Sequence[protocol.Tool], path: str) -> Iterator[FunctionTo
                 yield FunctionTool("tool_search", TOOL_SEARCH_NAME, tool_path, definition)
 
 
-def _read_callable(tool: protocol.CallableTool, path: str) -> FunctionTool:
+def _read_callable(tool: tool_types.CallableTool, path: str) -> FunctionTool:
     if tool.type == "custom":
         definition = _custom_definition(tool)
     else:
@@ -74,7 +74,7 @@ def _read_callable(tool: protocol.CallableTool, path: str) -> FunctionTool:
     return FunctionTool(tool.type, tool.name, path, definition, is_deferred=tool.defer_loading)
 
 
-def _custom_definition(tool: protocol.CallableTool) -> Json:
+def _custom_definition(tool: tool_types.CallableTool) -> Json:
     """Returns a function of one string. It is shown any grammar, and held to a regex."""
     paragraphs = [tool.description, _CUSTOM_TOOL_NOTE]
     text_schema = {"type": "string"}
@@ -104,8 +104,8 @@ class ToolSet:
         self._choice = request.tool_choice
         self._add(request.tools, "tools")
         for index, item in enumerate(request.input):
-            if isinstance(item, protocol.AdditionalTools | protocol.ToolSearchOutput):
-                is_found = isinstance(item, protocol.ToolSearchOutput)
+            if isinstance(item, item_types.AdditionalTools | item_types.ToolSearchOutput):
+                is_found = isinstance(item, item_types.ToolSearchOutput)
                 self._add(item.tools, f"input[{index}].tools", is_found=is_found)
 
     def offered(self) -> list[FunctionTool]:
@@ -131,7 +131,7 @@ class ToolSet:
             return {"type": "allowed_tools", "allowed_tools": allowed}
         return functions[0] if choice.type in ("function", "custom") else choice.type
 
-    def _add(self, tools: Sequence[protocol.Tool], path: str, is_found: bool = False) -> None:
+    def _add(self, tools: Sequence[tool_types.Tool], path: str, is_found: bool = False) -> None:
         """Adds a list of tools. It may define again one that an earlier list has."""
         names_in_list = set()
         for tool in read_tools(tools, path):
