@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -146,8 +147,9 @@ class LLM:
         return True
 
     def _prompt_builder(self, truncation: Truncation | None) -> PromptBuilder:
+        """Returns the builder of a call's prompts, which may be of any length if they are cut."""
         prompts = self._engine.prompts
-        return prompts.for_long_prompts() if truncation else prompts
+        return replace(prompts, max_length=sys.maxsize) if truncation else prompts
 
     def _make_requests(
         self, inputs: list[Any], source: _PromptSource, sampling_params: object, priority: object

@@ -351,6 +351,12 @@ def test_a_long_prompt_is_truncated_on_request(llm, kwargs, kept):
     assert first(outputs).token_ids == first(uncut).token_ids
 
 
+def test_a_prompt_of_any_length_can_be_truncated(llm):
+    kwargs = dict(truncate_prompt_tokens=3)
+    (output,) = llm.generate("z" * 300_000 + "end", greedy(1), tokenization_kwargs=kwargs)
+    assert output.prompt_token_ids == list(b"end")
+
+
 def test_a_truncated_prompt_keeps_its_cache_salt(llm):
     prompts = [dict(prompt="z" * 200, cache_salt=salt) for salt in ("a", "b", "a")]
     outputs = [
