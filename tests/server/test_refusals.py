@@ -71,6 +71,7 @@ BAD_IN_BOTH = [
     (dict(truncate_prompt_tokens=0), "truncate_prompt_tokens"),
     (dict(response_format=dict(type="xml")), "response_format.type"),
     (dict(response_format=dict(type="json_schema")), "json_schema"),
+    (dict(response_format=dict(type="json_object", schema={})), "response_format.schema"),
     (with_schema(nested(80)), "nested more than 64"),
     (with_schema(dict(type="array", uniqueItems=True)) | dict(stream=True), "uniqueItems"),
     (with_schema({}) | dict(structured_outputs=dict(regex="a")), "not both"),

@@ -250,6 +250,9 @@ class JsonSchemaFormat(ApiModel):
 class ResponseFormat(ApiModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "schema": "use the type json_schema, and put it in json_schema.schema"
+    }
 
 
 class StructuredOutputs(ApiModel):
