@@ -36,6 +36,9 @@ class Stub(BaseHTTPRequestHandler):
         if message == "refuse":
             self._send(400, json.dumps(dict(error=dict(message=ESCAPES))))
             return
+        if message == "stall":
+            self.rfile.read()  # until the client leaves
+            return
         deltas = [dict(content=message.upper())]
         if message == "escapes":
             deltas = [dict(reasoning_content=ESCAPES), *(dict(content=part) for part in ESCAPES)]
@@ -215,6 +218,18 @@ def test_lines_can_be_edited_recalled_and_pasted(stub):
         terminal.read_until("\n")
         assert terminal.process.wait(60) == 0
     assert contents(stub.bodies[-1])[::2] == ["one", "one more", "a\nb\nc"]
+
+
+def test_ctrl_c_before_the_first_token_drops_the_message_and_starts_a_new_line(stub):
+    with Terminal("chat", "--url", stub.url) as terminal:
+        terminal.read_until("> ")
+        terminal.type("stall\r")
+        eventually(lambda: stub.bodies)
+        terminal.type("\x03")
+        assert "^C\r\n" in terminal.read_until("> ")
+        terminal.type("next\r")
+        terminal.read_until("NEXT")
+    assert contents(stub.bodies[-1]) == ["next"]
 
 
 def test_a_loaded_model_survives_ctrl_c_and_ends_with_the_chat(qwen):

@@ -6,7 +6,6 @@ import logging
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from turnout.cli.chat_client import ChatClient, ChatError, Json, Reply
 from turnout.cli.reply_printer import ReplyPrinter, warn_of_tool_calls
@@ -56,16 +55,14 @@ class ChatSession:
         while True:
             try:
                 line = _read_from_terminal()
-            except KeyboardInterrupt:  # which discards the line, as in a shell
+                if line.strip() in _EXIT_COMMANDS:
+                    return
+                self._handle(line)
+            except KeyboardInterrupt:  # which stops the reply, or discards the line as in a shell
                 _tell("")
-                continue
             except EOFError:
                 _tell("")
                 return
-            if line.strip() in _EXIT_COMMANDS:
-                return
-            with suppress(KeyboardInterrupt):
-                self._handle(line)
 
     def run_piped(self) -> bool:
         """Takes each line of standard input as a message. Returns whether all were answered."""
