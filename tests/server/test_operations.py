@@ -12,7 +12,7 @@ import pytest
 from tests.support.scripted_engine import ScriptedServer, recite, served_model
 from turnout.logs import TimestampHandler, logging_for_request
 from turnout.outputs.events import TokenEvent
-from turnout.server import health_probe, log_limit
+from turnout.server import health_probe, ipc, log_limit
 from turnout.server.log_limit import MAX_RECORDS, LogRateLimit
 from turnout.server.stats_log import StatsLog
 
@@ -298,6 +298,30 @@ def test_the_probe_fails_without_a_token(run, num_steps, query, status, cause):
     reply = run(scenario)
     assert reply.status == status
     assert cause in json.loads(reply.body)["error"]["message"]
+
+
+@pytest.mark.parametrize(("progress", "status"), [((5, 6), 200), ((5, 5), 503)])
+def test_a_prefill_that_outlasts_the_probe_passes_it_while_it_advances(run, progress, status):
+    async def scenario(server):
+        def script(request):
+            for count in progress:
+                server.engine.report(ipc.Heartbeat(busy=True, progress=count))
+            return []
+
+        server.engine.script = script
+        return await server.request("GET", "/health_generate?timeout_s=0.2")
+
+    assert run(scenario).status == status
+
+
+def test_the_health_checks_do_not_say_why_the_engine_failed(run):
+    async def scenario(server):
+        server.engine.script = lambda _: server.engine.report(ipc.EngineFailed("secret")) or []
+        return [await server.request("GET", path) for path in ("/health_generate", "/health")]
+
+    for reply in run(scenario):
+        assert reply.status == 503
+        assert b"secret" not in reply.body
 
 
 @pytest.mark.parametrize("root_path", ["/llm", "a/b/", "/v1", "/health"])

@@ -41,6 +41,10 @@ class ScriptedEngine:
         await asyncio.sleep(0)
         return await self._messages.get()
 
+    def report(self, message):
+        """Sends the server a message that is no step's output."""
+        self._messages.put_nowait(message)
+
     def send(self, message):
         if isinstance(message, ipc.AddRequest):
             stats = SchedulerStats(0, 0, 0.0, 0)

@@ -118,6 +118,15 @@ class EngineClient:
             self.check_alive()
         return task.result()
 
+    @property
+    def is_alive(self) -> bool:
+        return not self._close_reason
+
+    @property
+    def num_advances(self) -> int:
+        """A count that grows while the engine finishes steps or kernels, even with no token."""
+        return self._watchdog.num_advances
+
     def check_alive(self) -> None:
         """Raises a 503 once the engine is closed."""
         if self._close_reason:

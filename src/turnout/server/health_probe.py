@@ -1,4 +1,4 @@
-"""The check behind `/health_generate`: that the engine produces a token."""
+"""The health checks: that the engine is alive, and that it produces a token."""
 
 import asyncio
 import time
@@ -26,17 +26,29 @@ class HealthProbe:
         self._probe: asyncio.Task[str | None] | None = None
         self._finish_time = 0.0
 
-    async def check(self, timeout: float) -> None:
-        """Raises a 503 unless the engine produces a token within `timeout` seconds."""
-        self._engine.check_alive()
+    def check_alive(self) -> None:
+        """Raises a 503 once the engine is closed. The reason is not for callers without a key."""
+        if not self._engine.is_alive:
+            raise ApiError(503, "the engine has stopped; the server's log says why")
+
+    async def check_generates(self, timeout: float) -> None:
+        """Raises a 503 unless the engine produces a token within `timeout` seconds, or is busy.
+
+        A long prefill gives no token. If that failed the check, a load of long prompts would take
+        all of a service's replicas out at once.
+        """
+        self.check_alive()
+        earlier_advances = self._engine.num_advances
         probe = self._current_probe()
         await asyncio.wait([probe], timeout=timeout)  # which leaves it running for other callers
-        if not probe.done():
+        self.check_alive()
+        if probe.done():
+            failure = probe.result()
+            if failure:
+                raise ApiError(503, failure)
+        elif self._engine.num_advances == earlier_advances:
             message = f"the engine has produced no token in {timeout:g} s"
             raise ApiError(503, message, code="probe_timeout")
-        failure = probe.result()
-        if failure:
-            raise ApiError(503, failure)
 
     def _current_probe(self) -> "asyncio.Task[str | None]":
         """Returns the probe that is running or has just finished, or else starts one."""

@@ -3,7 +3,7 @@
 Each completion counts as a request.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -44,14 +44,22 @@ class Metrics:
         self._labels = {"model_name": model_name, "engine": "0"}
         self._num_submitted = 0  # completions that have been sent to the engine
         self._num_probes = 0  # those among them that a health probe has sent
-        self._num_preemptions = 0
+        self._num_received = 0  # those among them that have reached it
+        self._stats = SchedulerStats(0, 0, 0.0, 0)  # after its last step
         self._num_step_prompt_tokens = 0  # computed for the prompts that this step has finished
 
+        # Gauges are read when they are scraped, since setting one in each step would take a lock.
         gauge = self._gauge
-        self.num_running = gauge("num_requests_running", "Requests in the engine's batch.")
-        self.num_waiting = gauge("num_requests_waiting", "Requests in the engine's queue.")
-        self.kv_cache_usage = gauge(
-            "kv_cache_usage_perc", "The share of KV cache blocks in use, from 0 to 1."
+        gauge(
+            "num_requests_running",
+            "Requests in the engine's batch.",
+            lambda: self._stats.num_running,
+        )
+        gauge("num_requests_waiting", "Requests in the engine's queue.", self._num_waiting)
+        gauge(
+            "kv_cache_usage_perc",
+            "The share of KV cache blocks in use, from 0 to 1.",
+            lambda: self._stats.kv_cache_usage,
         )
 
         counter = self._counter
@@ -114,7 +122,6 @@ class Metrics:
     def record_submitted(self, num_completions: int) -> None:
         """Counts completions as waiting once they are sent, since the engine may report late."""
         self._num_submitted += num_completions
-        self.num_waiting.inc(num_completions)
 
     def record_probe_submitted(self) -> None:
         """Notes a health probe's request, which the engine will count among those it receives."""
@@ -123,12 +130,10 @@ class Metrics:
 
     def record_step(self, stats: SchedulerStats, num_received: int) -> None:
         """Records the engine's load. `num_received` counts the completions that have reached it."""
-        num_in_transit = self._num_submitted - num_received
-        self.num_running.set(stats.num_running)
-        self.num_waiting.set(stats.num_waiting + num_in_transit)
-        self.kv_cache_usage.set(stats.kv_cache_usage)
-        self.preemptions.inc(stats.num_preemptions - self._num_preemptions)
-        self._num_preemptions = stats.num_preemptions
+        if stats.num_preemptions != self._stats.num_preemptions:
+            self.preemptions.inc(stats.num_preemptions - self._stats.num_preemptions)
+        self._stats = stats
+        self._num_received = num_received
 
     def record_prompt(self, num_tokens: int, num_cached_tokens: int) -> None:
         """Counts a prompt's tokens, in the step that gives its first output."""
@@ -159,10 +164,14 @@ class Metrics:
             generation_tokens=_value(self.generation_tokens),
             preemptions=_value(self.preemptions),
             num_unfinished=self._num_submitted - self._num_probes - num_finished,
-            num_running=_value(self.num_running),
-            num_waiting=_value(self.num_waiting),
-            kv_cache_usage=_value(self.kv_cache_usage),
+            num_running=self._stats.num_running,
+            num_waiting=self._num_waiting(),
+            kv_cache_usage=self._stats.kv_cache_usage,
         )
+
+    def _num_waiting(self) -> int:
+        num_in_transit = self._num_submitted - self._num_received
+        return self._stats.num_waiting + num_in_transit
 
     def _error_series(self, status: int, code: str) -> Counter:
         family = self._refused_requests if status < 500 else self._failed_requests
@@ -173,9 +182,9 @@ class Metrics:
         label_names = [*self._labels, "status", "code"]
         return Counter(f"turnout:{name}", description, label_names, registry=self.registry)
 
-    def _gauge(self, name: str, description: str) -> Gauge:
+    def _gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         family = Gauge(f"vllm:{name}", description, list(self._labels), registry=self.registry)
-        return family.labels(**self._labels)
+        family.labels(**self._labels).set_function(read)
 
     def _counter(self, name: str, description: str) -> Counter:
         family = Counter(f"vllm:{name}", description, list(self._labels), registry=self.registry)
@@ -198,7 +207,7 @@ class Metrics:
         return family.labels(**self._labels)
 
 
-def _value(metric: Counter | Gauge) -> float:
+def _value(metric: Counter) -> float:
     (family,) = metric.collect()
     return family.samples[0].value
 

@@ -35,7 +35,6 @@ class MonitoringRoutes:
 
     def __init__(self, model: ServedModel, engine: EngineClient, metrics: Metrics) -> None:
         self._model = model
-        self._engine = engine
         self._metrics = metrics
         self._probe = HealthProbe(model, engine)
 
@@ -48,12 +47,12 @@ class MonitoringRoutes:
         router.get("/version")(self.show_version)
 
     async def health(self) -> Response:
-        self._engine.check_alive()
+        self._probe.check_alive()
         return Response()
 
     async def health_generate(self, http_request: Request) -> Response:
         timeout = _parse_timeout(http_request.query_params.get("timeout_s"))
-        await self._probe.check(timeout)
+        await self._probe.check_generates(timeout)
         return Response()
 
     async def show_metrics(self) -> Response:

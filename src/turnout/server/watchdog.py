@@ -21,6 +21,7 @@ class EngineWatchdog:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
+        self.num_advances = 0  # heartbeats that have shown the engine's work to go on
         self._since_message = SilenceTimer(timeout + GRACE_PERIOD)
         self._since_progress = SilenceTimer(timeout + GRACE_PERIOD)
         self._last_heartbeat: Heartbeat | None = None
@@ -44,6 +45,8 @@ class EngineWatchdog:
         previous = self._last_heartbeat or message
         self._last_heartbeat = message
         self._is_computing = message.cpu_seconds - previous.cpu_seconds > _MIN_COMPUTING_SECONDS
+        if previous.busy and message.busy and message.progress != previous.progress:
+            self.num_advances += 1
         if not message.busy or message.progress != previous.progress:
             self._since_progress.reset()
             self._cpu_seconds_at_progress = message.cpu_seconds
