@@ -120,7 +120,7 @@ def test_the_responses_id_is_from_the_header_or_else_the_body_or_else_new(ask, p
 
 def test_a_refusal_is_logged_and_counted_without_the_clients_text(run, log):
     headers = KEY | {"x-request-id": "r"}
-    secret_role = dict(messages=[dict(role="secret", content="secret")])
+    secret_part = dict(messages=[dict(role="user", content=[dict(type="secret")])])
 
     async def scenario(server):
         replies = [
@@ -128,7 +128,7 @@ def test_a_refusal_is_logged_and_counted_without_the_clients_text(run, log):
             await server.request(
                 "POST", COMPLETE, dict(prompt="a", logit_bias=dict(secret="x")), headers
             ),
-            await server.request("POST", CHAT, secret_role, headers),
+            await server.request("POST", CHAT, secret_part, headers),
         ]
         await server.request("GET", "/a\nb?key=secret", None, headers | {"authorization": "secret"})
         return replies, error_counts(server)
