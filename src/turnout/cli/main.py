@@ -31,7 +31,7 @@ from turnout.validation import one_line
 _COMMANDS = (
     ("generate", generate.configure, "answer one prompt"),
     ("chat", chat.configure, "chat in the terminal, with a model or a running server"),
-    ("serve", serve.configure, "serve the OpenAI API"),
+    ("serve", serve.configure, "serve OpenAI's and Anthropic's APIs"),
     ("run-batch", run_batch.configure, "answer a file of requests in OpenAI's batch format"),
     ("explain", explain.configure, "show which kernels a model would run, and why"),
 )
