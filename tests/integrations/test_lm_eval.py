@@ -108,7 +108,9 @@ def answer(monkeypatch):
             return np.packbits(allowed, bitorder="little").view(np.int32)
 
         def add_scripted(engine, request_id, prompt, params, *_, **__):
-            add_request(engine, request_id, prompt, params, lambda: allow_only_the_next_token)
+            return add_request(
+                engine, request_id, prompt, params, lambda: allow_only_the_next_token
+            )
 
         monkeypatch.setattr(EngineCore, "add_request", add_scripted)
         context = context or lm.apply_chat_template(QUESTION)
@@ -453,10 +455,10 @@ def test_a_template_gets_its_variables_and_can_be_chosen_by_name(changed):
 
 
 def test_a_system_message_that_the_template_refuses_goes_before_the_question(changed):
-    refusing = "{{ raise_exception('users first') if messages[0].role != 'user' "
-    refusing += "else messages[0].content }}"
+    refusing = "{% for m in messages %}"
+    refusing += "{{ m.content if m.role == 'user' else raise_exception('users only') }}{% endfor %}"
     lm = backend(changed(chat_template=refusing))
     text = lm.apply_chat_template([{"role": "system", "content": "Be brief."}, *QUESTION])
     assert text == "Be brief.\n\nWhy?"
-    with pytest.raises(ValueError, match="users first"):
+    with pytest.raises(ValueError, match="users only"):
         lm.apply_chat_template([{"role": "assistant", "content": "Hi"}])

@@ -84,7 +84,8 @@ def test_an_agent_s_history_reaches_the_model(qwen3_5, arguments):
     extra_body = dict(return_token_ids=True)
     reply = qwen3_5.chat(messages, tools=TOOLS, max_tokens=1, extra_body=extra_body)
     prompt = detokenize(qwen3_5, reply.prompt_token_ids)
-    assert "<|im_start|>system\nBe brief.\n\nBe kind.<|im_end|>" in prompt
+    assert "Be brief.<|im_end|>\n<|im_start|>user\n" in prompt
+    assert "</tool_response><|im_end|>\n<|im_start|>system\nBe kind.<|im_end|>" in prompt
     assert (
         "<think>\nHm.\n</think>\n\n" + xml_call("order", code=1, count=1, urgent="True") in prompt
     )
