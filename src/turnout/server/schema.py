@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
 from turnout.config.vllm_compat import NoEffect
@@ -24,6 +24,8 @@ T = TypeVar("T")
 Json = dict[str, Any]
 # A list whose validation ends at the first wrong item: a million must not make a million errors.
 FailFastList = Annotated[list[T], Field(fail_fast=True)]
+# A string may stand for an object that has only a type.
+StringAsType = BeforeValidator(lambda value: {"type": value} if isinstance(value, str) else value)
 
 _FIELD_ERROR_TYPE = "field"
 _NOT_SUPPORTED = "this field is not supported"

@@ -15,8 +15,7 @@ from turnout.server.anthropic.message_types import (
     blocks_of,
 )
 from turnout.server.anthropic.tool_types import NO_SERVER_TOOLS, CustomTool, ToolChoice
-from turnout.server.openai.protocol import StringAsType
-from turnout.server.schema import ApiModel, FailFastList, Json, field_error
+from turnout.server.schema import ApiModel, FailFastList, Json, StringAsType, field_error
 from turnout.server.tagged_unions import one_of
 from turnout.server.translated_request import TranslatedRequest
 

@@ -16,6 +16,7 @@ from turnout.server.openai.conversation import chat_prompt
 from turnout.server.openai.logprobs import output_logprobs, prompt_logprobs_json
 from turnout.server.openai.renderer import PROMPT_KEYS, OpenAIRenderer
 from turnout.server.openai.sampling import to_sampling_params
+from turnout.server.openai.tool_types import ToolChoice
 from turnout.server.output_collector import CompletionState
 from turnout.server.preprocessor import Downloads
 from turnout.server.schema import Json
@@ -89,7 +90,7 @@ def _num_logprobs(request: protocol.ChatCompletionRequest, max_logprobs: int) ->
 
 def _tool_options(model: ServedModel, request: protocol.ChatCompletionRequest) -> ParseOptions:
     """Returns which tools the reply may or must call, from `tools` and `tool_choice`."""
-    tool_choice = request.tool_choice or protocol.ToolChoice(type="auto")
+    tool_choice = request.tool_choice or ToolChoice(type="auto")
     tools = _chosen_tools(_tools_by_name(request), tool_choice)
     mode = tool_choice.mode
     if mode == "required" and not tools:
@@ -107,7 +108,7 @@ def _tool_options(model: ServedModel, request: protocol.ChatCompletionRequest) -
     )
 
 
-def _chosen_tools(tools: dict[str, Tool], tool_choice: protocol.ToolChoice) -> tuple[Tool, ...]:
+def _chosen_tools(tools: dict[str, Tool], tool_choice: ToolChoice) -> tuple[Tool, ...]:
     """Returns the tools that `tool_choice` names, or all of them if it is only a mode."""
     if tool_choice.function:
         names = [tool_choice.function.name]

@@ -6,6 +6,7 @@ from turnout.prompts.harmony import HarmonyRenderer
 from turnout.prompts.prompt import Prompt
 from turnout.prompts.template import ChatTemplate
 from turnout.server.openai import protocol
+from turnout.server.openai.message_types import ChatMessage, ContentPart
 from turnout.server.preprocessor import Downloads, MediaUrls
 from turnout.server.schema import Json
 from turnout.server.served_model import ServedModel
@@ -86,7 +87,7 @@ def _template_variables(
     return variables
 
 
-def _message_dict(message: protocol.ChatMessage, downloads: Downloads) -> Json:
+def _message_dict(message: ChatMessage, downloads: Downloads) -> Json:
     fields = message.model_dump(exclude={"content"})
     if isinstance(message.content, list):
         fields["content"] = [_part_dict(part, downloads) for part in message.content]
@@ -95,7 +96,7 @@ def _message_dict(message: protocol.ChatMessage, downloads: Downloads) -> Json:
     return fields
 
 
-def _part_dict(part: protocol.ContentPart, downloads: Downloads) -> Json:
+def _part_dict(part: ContentPart, downloads: Downloads) -> Json:
     """Returns a part as `LLM.chat` takes it, with a downloaded file in place of its URL."""
     if part.media_kind is None or part.url is None:
         return part.model_dump()

@@ -6,14 +6,13 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from turnout.config.vllm_compat import NoEffect
-from turnout.server.openai.protocol import StringAsType
 from turnout.server.responses.item_types import STATELESS, InputItems
 from turnout.server.responses.limits import (
     FIELDS_WITH_SEPARATE_LIMITS,
     check_input_and_tools,
 )
 from turnout.server.responses.tool_types import Tool, ToolChoice
-from turnout.server.schema import ApiModel, FailFastList, Json, field_error
+from turnout.server.schema import ApiModel, FailFastList, Json, StringAsType, field_error
 from turnout.server.translated_request import TranslatedRequest
 
 _UNSUPPORTED_FIELDS = {
