@@ -378,6 +378,7 @@ def test_a_second_config_file_adds_to_the_first(serve, tmp_path):
         ["--hf_token", "--Xs3cret"],
         ["--api-key s3cret"],
         ["--api-key:s3cret"],
+        ["--api-keys3cret"],
         ["--api-key=a", "s3cret"],
         ["--port 1 --api-key s3cret"],
     ],
@@ -385,6 +386,13 @@ def test_a_second_config_file_adds_to_the_first(serve, tmp_path):
 def test_a_misplaced_key_is_refused_and_not_quoted(serve, words):
     _, server, errors = serve("m", *words)
     assert server is None
+    assert "s3cret" not in errors
+
+
+def test_a_key_before_the_command_is_refused_and_not_quoted(turnout):
+    status, _, errors = turnout("--api-key", "s3cret", "serve", "m")
+    assert status == 2
+    assert "the command must come before its flags" in errors
     assert "s3cret" not in errors
 
 

@@ -150,6 +150,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = make_parser()
     if argv[:1] == ["eval"]:  # the rest is lm_eval's to read
         return parser.parse_args(argv[:1], argparse.Namespace(rest=argv[1:]))
+    if has_secret(argv) and argv[0].startswith("-"):  # argparse would quote the key as the command
+        parser.error("the command must come before its flags")
     arguments, unknown = parser.parse_known_args(argv)
     command = arguments.parser
     unknown_messages = describe_unknown(unknown, command, has_key=has_secret(argv))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from turnout.errors import Problems
 
-_SECRET_FLAG = re.compile(r"--(api[-_]key|hf[-_]token)(?![\w-])")
+# More words after the name, as in `--api-key-file`, make another flag.
+_SECRET_FLAG = re.compile(r"--(api[-_]key|hf[-_]token)(?![a-z_-]+(=|$))")
 # A random key that starts with a dash hardly ever has one of these forms.
 _LIKELY_FLAG = re.compile(r"(-[a-zO]{0,4}\d*|--[a-z][a-z0-9_-]*)([=. ].*)?", re.DOTALL)
 
