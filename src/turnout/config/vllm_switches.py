@@ -164,3 +164,8 @@ def _warn_if_no_effect(entry: str) -> None:
         logger.warning(
             "custom_ops: %s has no effect; the names that do are %s", entry, ", ".join(_CUSTOM_OPS)
         )
+
+
+def pinned_date() -> str | None:
+    """Returns what replaces today's date in gpt-oss's system message, if anything does."""
+    return os.environ.get("VLLM_SYSTEM_START_DATE")

@@ -5,7 +5,6 @@ was trained: it flattens nested schemas, and quotes tool results as JSON.
 """
 
 import hashlib
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from datetime import date
 from functools import lru_cache
 
 from turnout import validation
+from turnout.config.vllm_switches import pinned_date
 from turnout.prompts.conversation import INSTRUCTION_ROLES, ROLES, ChatMessage, Conversation, Json
 from turnout.prompts.errors import FieldError
 from turnout.prompts.harmony_tools import write_tools
@@ -89,7 +89,7 @@ class HarmonyRenderer:
         identity = variables.get("model_identity")
         if not isinstance(identity, str | None):
             raise FieldError.at("chat_template_kwargs.model_identity", "it must be a string")
-        current_date = os.environ.get("VLLM_SYSTEM_START_DATE") or date.today()
+        current_date = pinned_date() or date.today()
         facts = [
             _IDENTITY if identity is None else identity,
             "Knowledge cutoff: 2024-06",
